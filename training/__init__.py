@@ -1,0 +1,1 @@
+"""From settings and text to trained models: everything but the report."""

@@ -1,0 +1,22 @@
+"""The one exception that is shown to users without a traceback."""
+
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+
+class UserError(Exception):
+    """A mistake in the settings, the data or the set-up. The message names the key, file or line, and the fix."""
+
+
+@contextmanager
+def plain_errors() -> Iterator[None]:
+    """Around an entry point: a UserError ends the process with its message alone."""
+    try:
+        yield
+    except UserError as error:
+        sys.exit(f"samerun: error: {error}")
+
+
+def notify(message: str) -> None:
+    print(f"samerun: {message}", file=sys.stderr, flush=True)
