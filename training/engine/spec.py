@@ -1,0 +1,42 @@
+"""What the engine is asked to do, and what its `auto` settings came to. Imports no torch."""
+
+from typing import Literal
+
+from pydantic import BaseModel, ConfigDict
+
+from training.settings.model import Model, Peft
+from training.settings.optimizer import Optimizer
+from training.settings.train import Precision, Train
+
+
+class EngineSpec(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid")
+
+    model: Model
+    peft: Peft | None = None
+    train: Train
+    optimizer: Optimizer
+    seed: int
+    sequence_length: int
+    isolate_documents: bool = False
+    tokenizer: str
+    """A local folder."""
+    pretrained: str | None = None
+    """A local folder. It wins over `model.architecture` and `model.pretrained`."""
+    devices_per_node: int = 1
+
+    @property
+    def exact(self) -> bool:
+        return self.train.determinism == "exact"
+
+
+class Backends(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid")
+
+    precision: Precision
+    attention: Literal["eager", "sdpa", "flash"]
+    optimizer: Literal["apex", "torch"]
+    loss: Literal["flash", "chunked"]
+    compile: bool
+    micro_batch_size: int
+    cpu_threads: int

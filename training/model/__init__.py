@@ -1,0 +1,1 @@
+"""Building, loading and exporting a plain model, and its loss."""

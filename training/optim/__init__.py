@@ -1,0 +1,1 @@
+"""Optimizers, gradient clipping, loss scaling and learning-rate schedules."""

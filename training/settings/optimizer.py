@@ -1,0 +1,66 @@
+"""The `optimizer` section."""
+
+from typing import Literal, Self
+
+from pydantic import Field, JsonValue, field_validator, model_validator
+
+from training.settings.base import NonNegative, Positive, Section, Share
+from training.settings.model import file_of
+
+StateDtype = Literal["float32", "bfloat16"]
+
+
+class Optimizer(Section):
+    """How gradients become updates."""
+
+    name: str = "adamw"
+    """`adamw`, `anyprecision` (AdamW with low-precision state), or your own class as `my/opt.py:Opt`."""
+    backend: Literal["auto", "apex", "torch"] = "auto"
+    """For `adamw`: `auto` takes apex's FusedAdam on a GPU where it is installed, and otherwise torch's AdamW."""
+    lr: Positive = 6e-4
+    """The peak learning rate."""
+    betas: tuple[Share, Share] = (0.9, 0.95)
+    """Decay rates of Adam's first and second moment."""
+    eps: Positive = 1e-8
+    """Added to the denominator of Adam's update."""
+    weight_decay: NonNegative = 0.1
+    """Decoupled weight decay."""
+    no_decay: list[Literal["bias", "norm", "embedding"]] = ["bias", "norm", "embedding"]
+    """Kinds of parameters without weight decay. `[]` decays everything."""
+    kahan: bool = True
+    """For `anyprecision`: carries each update's rounding error over to the next, so that small updates add up."""
+    momentum_dtype: StateDtype = "bfloat16"
+    """For `anyprecision`: the dtype of the first moment."""
+    variance_dtype: StateDtype = "bfloat16"
+    """For `anyprecision`: the dtype of the second moment."""
+    compensation_dtype: StateDtype = "bfloat16"
+    """For `anyprecision`: the dtype of the Kahan compensation."""
+    settings: dict[str, JsonValue] = Field(default_factory=dict)
+    """For your own class: keyword arguments of its constructor, beside `lr`."""
+
+    @field_validator("name")
+    @classmethod
+    def _is_known(cls, name: str) -> str:
+        if name not in ("adamw", "anyprecision") and not file_of(name):
+            raise ValueError("must be adamw, anyprecision, or your own class as FILE.py:CLASS")
+        return name
+
+    @field_validator("no_decay")
+    @classmethod
+    def _in_one_order(cls, kinds: list[str]) -> list[str]:
+        return sorted(set(kinds))
+
+    @model_validator(mode="after")
+    def _has_no_idle_setting(self) -> Self:
+        if self.backend == "apex" and self.name != "adamw":
+            raise ValueError("`backend: apex` implements only `name: adamw`")
+        if self.settings and not self.user_file():
+            raise ValueError(f"`settings` is for your own optimizer class; {self.name} has keys of its own")
+        if self.name != "anyprecision":
+            for key in ("kahan", "momentum_dtype", "variance_dtype", "compensation_dtype"):
+                if getattr(self, key) != type(self).model_fields[key].default:
+                    raise ValueError(f"`{key}` needs `name: anyprecision`")
+        return self
+
+    def user_file(self) -> str | None:
+        return file_of(self.name)
