@@ -1,0 +1,1 @@
+"""From files to batches: `tokenizing` determines the tokens, `loading` the batches."""

@@ -1,0 +1,1 @@
+"""All code that determines training batches. It needs numpy alone."""

@@ -1,0 +1,253 @@
+"""The `data` and `tokenizer` sections."""
+
+import codecs
+import re
+from collections import Counter
+from pathlib import PurePath
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import Field, field_validator, model_validator
+from pydantic.json_schema import SkipJsonSchema
+
+from training.settings.base import Count, Name, NonNegative, Section, Share
+
+Format = Literal["auto", "text", "jsonl", "json", "csv", "tsv", "parquet", "arrow", "megatron", "python"]
+
+
+class TokenizerTraining(Section):
+    """A byte-level BPE tokenizer, trained on the training sources."""
+
+    vocab_size: Annotated[Count, Field(ge=257)] = 4096
+    """Size of the vocabulary, including the 256 bytes and the end-of-text token."""
+
+    sample_bytes: Count = 100_000_000
+    """About how much text to learn from, spread over all training files."""
+
+
+class Tokenizer(Section):
+    """Where the tokenizer comes from. With neither `pretrained` nor `train`, it is the model's own."""
+
+    pretrained: str | None = None
+    """A Hub name or a folder."""
+
+    revision: str | None = None
+    """Branch, tag or commit of a Hub tokenizer."""
+
+    train: TokenizerTraining | None = None
+    """Train a new tokenizer."""
+
+    @model_validator(mode="after")
+    def _one_origin(self) -> Self:
+        if self.pretrained and self.train:
+            raise ValueError("give either `pretrained` or `train`, not both")
+        if self.revision and not self.pretrained:
+            raise ValueError("`revision` needs `pretrained`")
+        return self
+
+
+class Source(Section):
+    """A set of files, and how to get documents out of them."""
+
+    path: str | list[str] | None = None
+    """A file, folder or glob, or a list of them; for Megatron data the prefix. With `dataset`: within the data set."""
+
+    dataset: str | None = None
+    """Name of a data set on the Hub."""
+
+    revision: str | None = None
+    """Branch, tag or commit of `dataset`."""
+
+    format: Format = "auto"
+    """`auto` goes by each file's extension. `python` is Python's own documentation and needs no path."""
+
+    text: str = "text"
+    """The field that holds a document. It may be nested: `instances[0].output`."""
+
+    prompt: str | None = None
+    """Template for the part of an example that carries no loss, such as `Q: {question}`."""
+
+    completion: str | None = None
+    """Template for the part of an example that is learned, such as ` {answer}`."""
+
+    messages: str | None = None
+    """The field that holds a conversation: a list of `{role, content}`. The assistant's turns are learned."""
+
+    chat_template: str | None = None
+    """A Jinja chat template for `messages`, in place of the tokenizer's."""
+
+    document: Literal["file", "paragraph", "line"] = "file"
+    """What one document is in plain text. Paragraphs are separated by blank lines."""
+
+    delimiter: Annotated[str, Field(min_length=1, max_length=1)] | None = None
+    """The column separator, if it is not the comma of CSV or the tab of TSV."""
+
+    encoding: str = "utf-8"
+    """Encoding of text, JSON and CSV files."""
+
+    skip_bad_records: bool = False
+    """Skip and count records that cannot be read, instead of stopping at the first."""
+
+    max_document_bytes: Count = 32_000_000
+    """A larger record is a bad record. A long novel has 3 MB."""
+
+    @field_validator("encoding")
+    @classmethod
+    def _known_encoding(cls, encoding: str) -> str:
+        try:
+            return codecs.lookup(encoding).name.removesuffix("-sig")
+        except LookupError:
+            raise ValueError(f"unknown encoding {encoding!r}") from None
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        if self.format == "python" and (self.path or self.dataset):
+            raise ValueError("`format: python` takes no `path` or `dataset`")
+        if self.format != "python" and not (self.path or self.dataset):
+            raise ValueError("needs a `path` or a `dataset`")
+        if self.revision and not self.dataset:
+            raise ValueError("`revision` needs `dataset`")
+        if (self.prompt is None) != (self.completion is None):
+            raise ValueError("`prompt` and `completion` go together")
+        if (self.text != "text") + (self.prompt is not None) + (self.messages is not None) > 1:
+            raise ValueError("give only one of `text`, `prompt` with `completion`, and `messages`")
+        if self.chat_template and not self.messages:
+            raise ValueError("`chat_template` needs `messages`")
+        if self.supervised and self.format in ("text", "megatron", "python"):
+            raise ValueError(f"`format: {self.format}` has no fields for `prompt` or `messages`")
+        return self
+
+    @property
+    def supervised(self) -> bool:
+        """Whether only some of a document's tokens carry loss."""
+        return self.prompt is not None or self.messages is not None
+
+    def paths(self) -> list[str]:
+        return [self.path] if isinstance(self.path, str) else self.path or ["."]
+
+    def patterns(self) -> list[str]:
+        """Shell patterns, in which `*` also matches `/`, that cover the files to download from `dataset`."""
+        paths = [PurePath(path).as_posix().replace("**/", "*") for path in self.paths()]
+        if self.format == "megatron":
+            return [megatron_prefix(path) + suffix for path in paths for suffix in (".bin", ".idx")]
+        return ["*"] if "." in paths else [pattern for path in paths for pattern in (path, f"{path}/*")]
+
+    def reading(self) -> dict[str, Any]:
+        """What determines the documents, beside the content of the files."""
+        return self.identity(without=("path", "dataset", "revision"))
+
+
+class Data(Section):
+    """What is trained and evaluated on."""
+
+    sequence_length: Count = 256
+    """Input tokens per sample."""
+
+    batching: Literal["packing", "padding"] = "packing"
+    """`packing` cuts the stream of documents into samples; `padding` makes a sample of each document."""
+
+    isolate_documents: bool = False
+    """With packing, stop attention and restart positions at document borders."""
+
+    sources: Annotated[dict[Name, Source], Field(min_length=1)]
+    """The sources, by name."""
+
+    mixture: dict[str, NonNegative] | list[str] = []
+    """Weights of the training sources, as shares of samples; a list, to share by size; or Megatron's
+    `"WEIGHT PREFIX WEIGHT PREFIX"`. Default: every source that is not named in `validation` or `test`."""
+
+    holdout: Share = 0
+    """Share of each training source's documents, chosen by their hash, that is validated on and never trained on."""
+
+    validation: list[str] = []
+    """Sources to validate on, each reported apart; or Megatron prefixes in one string."""
+
+    test: list[str] = []
+    """Sources to evaluate the final model on; or Megatron prefixes in one string."""
+
+    skip_steps: list[Count | tuple[Count, Count]] = []
+    """Batches to leave out, singly or as `[first, last]`, numbered as the steps of the run without skips."""
+
+    piece_bytes: Count = 256_000_000
+    """Bytes of input per tokenization piece. It does not change the tokens."""
+
+    # Filled in from a Megatron string, and kept so that the check can warn.
+    repeated_prefixes: SkipJsonSchema[list[str]] = []
+    """Megatron prefixes that `mixture` lists more than once."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _expand(cls, values: Any) -> Any:
+        if not isinstance(values, dict) or not isinstance(values.get("sources", {}), dict):
+            return values
+        values = {**values, "sources": dict(values.get("sources", {}))}
+        for key in ("mixture", "validation", "test"):
+            if isinstance(values.get(key), str):
+                _expand_string(values, key)
+            elif values.get(key) is None:
+                values[key] = []
+        if values["mixture"] == [] and isinstance(values["validation"], list) and isinstance(values["test"], list):
+            evaluated = values["validation"] + values["test"]
+            values["mixture"] = [str(name) for name in values["sources"] if name not in evaluated]
+        return values
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        for key in ("mixture", "validation", "test"):
+            for name, times in Counter(list(getattr(self, key))).items():
+                if name not in self.sources:
+                    raise ValueError(f"`{key}` names {name!r}, but the sources are: {', '.join(self.sources)}")
+                if times > 1:
+                    raise ValueError(f"`{key}` names {name!r} twice")
+        if not self.training_sources():
+            raise ValueError("no source is left to train on: name one in `mixture`")
+        for entry in self.skip_steps:
+            if isinstance(entry, tuple) and entry[0] > entry[1]:
+                raise ValueError(f"`skip_steps`: the range {list(entry)} ends before it starts")
+        return self
+
+    def training_sources(self) -> list[str]:
+        """Sorted, since the order in which the settings list them must not matter."""
+        return sorted(name for name in self.mixture if isinstance(self.mixture, list) or self.mixture[name] > 0)
+
+    def skipped(self) -> list[tuple[int, int]]:
+        """`skip_steps` as sorted ranges (first, last) that neither overlap nor touch."""
+        merged: list[tuple[int, int]] = []
+        for first, last in sorted((entry, entry) if isinstance(entry, int) else entry for entry in self.skip_steps):
+            if merged and first <= merged[-1][1] + 1:
+                merged[-1] = (merged[-1][0], max(last, merged[-1][1]))
+            else:
+                merged.append((first, last))
+        return merged
+
+
+def megatron_prefix(path: str) -> str:
+    return re.sub(r"\.(bin|idx)$", "", path)
+
+
+def _expand_string(values: dict[str, Any], key: str) -> None:
+    """Replaces a source's name, a bare prefix or `WEIGHT PREFIX ...` by names of sources, which it adds as needed."""
+    words = values[key].split()
+    if len(words) == 1:
+        words = ["1", *words]
+    try:
+        pairs = [(word, float(weight)) for weight, word in zip(words[::2], words[1::2], strict=True)]
+    except ValueError:
+        raise ValueError(f'`{key}`: expected a list, or "WEIGHT PREFIX WEIGHT PREFIX ...": {values[key]!r}') from None
+    weights: dict[str, float] = {}
+    for word, weight in pairs:
+        name = word if word in values["sources"] else _megatron_source(values["sources"], word)
+        if key == "mixture" and name in weights:
+            values["repeated_prefixes"] = sorted({*values.get("repeated_prefixes", []), word})
+        weights[name] = weights.get(name, 0) + weight
+    values[key] = weights if key == "mixture" else list(weights)
+
+
+def _megatron_source(sources: dict[str, Any], prefix: str) -> str:
+    """The name of the source for a prefix. It comes from the file's name, so that it survives a move."""
+    source = {"path": megatron_prefix(prefix), "format": "megatron"}
+    name = stem = re.sub(r"^\W|[^\w.-]", "_", PurePath(source["path"]).name)
+    number = 1
+    while sources.setdefault(name, source) != source:
+        number += 1
+        name = f"{stem}-{number}"
+    return name
