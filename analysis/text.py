@@ -1,0 +1,63 @@
+"""Values as people read them."""
+
+import json
+import math
+from collections.abc import Callable
+from datetime import UTC, datetime
+from functools import wraps
+from typing import Any
+
+ABSENT = "–"
+
+
+def is_number(value: Any) -> bool:
+    return isinstance(value, int | float) and not isinstance(value, bool)
+
+
+def setting_text(value: Any) -> str:
+    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, sort_keys=True)
+
+
+def _or_absent(write: Callable[[float], str]) -> Callable[[Any], str]:
+    return wraps(write)(lambda value: write(value) if is_number(value) and math.isfinite(value) else ABSENT)
+
+
+@_or_absent
+def decimal(value: float) -> str:
+    return f"{value:.4f}" if abs(value) < 1e4 else f"{value:.3g}"
+
+
+@_or_absent
+def whole(value: float) -> str:
+    return f"{value:,.0f}"
+
+
+@_or_absent
+def percent(value: float) -> str:
+    return f"{value:.1%}"
+
+
+@_or_absent
+def compact(value: float) -> str:
+    """1234567 as `1.23 M`."""
+    value = float(f"{value:.3g}")
+    power = min(int(math.log10(max(abs(value), 1))) // 3, 5)
+    return f"{value / 1000**power:.3g} {' kMGTP'[power]}".strip()
+
+
+@_or_absent
+def size(count: float) -> str:
+    return compact(count) + ("B" if count >= 999.5 else " B")
+
+
+@_or_absent
+def duration(seconds: float) -> str:
+    length, unit = next(
+        pair for pair in [(86400, "d"), (3600, "h"), (60, "min"), (1, "s")] if max(seconds, 2) >= 2 * pair[0]
+    )
+    return f"{seconds / length:.1f} {unit}"
+
+
+@_or_absent
+def moment(timestamp: float) -> str:
+    return f"{datetime.fromtimestamp(timestamp, UTC):%Y-%m-%d %H:%M} UTC"
