@@ -1,0 +1,84 @@
+"""The learning rate as a pure function of the step, written as a list of formulas.
+
+Two runs share their first k steps if their formulas up to k are equal. Comparing formulas rather than values takes no
+time for a run of any length, and does not depend on how a machine rounds a cosine.
+"""
+
+import math
+from collections.abc import Callable
+from typing import NamedTuple
+
+from training.errors import UserError
+from training.settings.schedule import Schedule
+
+
+class Segment(NamedTuple):
+    """Gives the learning rate from `start` updates done until the next segment starts."""
+
+    start: int
+    shape: str
+    parameters: tuple[float, ...]
+
+    def at(self, done: int) -> float:
+        return SHAPES[self.shape](done, *self.parameters)
+
+
+def _line(done: int, begin: float, end: float, first: float, last: float) -> float:
+    return first + (last - first) * (done - begin) / (end - begin)
+
+
+def _cosine(done: int, begin: float, end: float, first: float, last: float) -> float:
+    return last + (first - last) * (1 + math.cos(math.pi * (done - begin) / (end - begin))) / 2
+
+
+SHAPES: dict[str, Callable[..., float]] = {
+    "constant": lambda done, lr: lr,
+    "linear": _line,
+    "cosine": _cosine,
+    "staircase": lambda done, lr, gamma, length: lr * gamma ** (done // length),
+}
+
+
+def build_schedule(settings: Schedule, peak: float, steps: int, steps_per_epoch: int | None) -> list[Segment]:
+    warmup = settings.warmup_steps or round((settings.warmup_ratio or 0) * steps)
+    floor = settings.min_lr or (settings.min_lr_ratio or 0) * peak
+    pieces: list[tuple[int, str, tuple[float, ...]]] = [(0, "linear", (0, warmup, settings.warmup_start_lr, peak))]
+    if settings.name in ("cosine", "linear"):
+        end = max(settings.decay_until_step or steps, warmup)
+        begin = 0 if (settings.name, settings.cosine_from) == ("cosine", "start") else warmup
+        pieces += [(warmup, settings.name, (begin, end, peak, floor)), (end, "constant", (floor,))]
+    elif settings.name == "epoch_decay":
+        assert settings.gamma and steps_per_epoch
+        pieces.append((warmup, "staircase", (peak, settings.gamma, steps_per_epoch)))
+    else:
+        pieces.append((warmup, "constant", (peak,)))
+    if settings.cooldown_steps:
+        begin = steps - settings.cooldown_steps
+        if begin < warmup:
+            raise UserError(f"schedule.cooldown_steps: warm-up and cooldown take more than the run's {steps} steps")
+        pieces.append((begin, "linear", (begin, steps, peak, floor)))
+    # Of pieces with one start, such as a warm-up of no steps and what follows it, the last counts.
+    segments = {start: _simplest(start, shape, tuple(map(float, values))) for start, shape, values in pieces}
+    return list(segments.values())
+
+
+def _simplest(start: int, shape: str, parameters: tuple[float, ...]) -> Segment:
+    if shape in ("linear", "cosine") and parameters[2] == parameters[3]:
+        return Segment(start, "constant", parameters[3:])
+    return Segment(start, shape, parameters)
+
+
+def learning_rate(schedule: list[Segment], step: int) -> float:
+    """The rate that step `step`, counted from 1, applies."""
+    return next(segment for segment in reversed(schedule) if segment.start < step).at(step - 1)
+
+
+def prefix(schedule: list[Segment], after: int, step: int) -> list[Segment]:
+    """What steps `after` + 1 to `step` see of the schedule, in a form that is equal where they see the same."""
+    seen: list[Segment] = []
+    ends = [segment.start for segment in schedule[1:]]
+    for segment, end in zip(schedule, [*ends, step], strict=True):
+        start, end = max(segment.start, after), min(end, step)
+        if start < end and not (seen and seen[-1][1:] == segment[1:]):
+            seen.append(segment._replace(start=start))
+    return seen

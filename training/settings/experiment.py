@@ -1,0 +1,197 @@
+"""From files and overrides to the validated settings of each run."""
+
+import csv
+import io
+import itertools
+import json
+import math
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from graphlib import CycleError, TopologicalSorter
+from pathlib import Path
+from typing import Any
+
+from training.errors import UserError
+from training.settings.document import Document, parse_value, read_document, read_text
+from training.settings.run import Settings
+from training.settings.validation import validate
+from training.store.fingerprint import fingerprint
+
+DEFAULT_FILE = Path("config.yaml")
+MAX_RUNS = 1000
+_SHARED_BY_ALL_RUNS = ("name", "store")
+
+
+@dataclass(frozen=True)
+class Experiment:
+    name: str
+    store: Path
+    runs: dict[str, Settings]  # a run comes after the one that it goes on from
+    swept: list[str]
+
+    @property
+    def results(self) -> Path:
+        return Path("results", self.name)
+
+
+def load_experiment(
+    files: Sequence[Path] = (), overrides: Mapping[str, Any] | None = None, site: Path | None = None
+) -> Experiment:
+    """Later wins: the site's defaults, the files (or config.yaml), the overrides, a run's own values, the sweep's."""
+    document = read_document(site) if site else Document()
+    for file in files or [DEFAULT_FILE]:
+        document.merge(read_document(file))
+    _override(document, Document(_parsed(overrides or {}), {(): "--config"}))
+    listed, sweep = _take_runs(document), _take_sweep(document)
+    if len(listed) * math.prod(map(len, sweep.values())) > MAX_RUNS:
+        raise UserError(f"{document.place(('sweep',))}: more than {MAX_RUNS} runs")
+
+    runs: dict[str, Settings] = {}
+    documents: dict[str, Document] = {}
+    for base in _parents_first(listed):
+        parent = _parent(listed[base])
+        # A later stage trains the same model, so it starts from its parent's settings where they describe that.
+        documents[base] = document.copy()
+        if parent:
+            _inherit(documents[base], documents[parent], listed[base].values["from"].get("load", "all"))
+        _override(documents[base], listed[base])
+        for point in itertools.product(*sweep.values()):
+            swept = dict(zip(sweep, point, strict=True))
+            run = documents[base].copy()
+            for key, value in swept.items():
+                run.assign(key, value, document.place(("sweep", key)))
+            if parent:
+                run.values["from"]["run"] = _run_name(parent, swept)
+            name = _run_name(base, swept)
+            if name in runs:
+                raise UserError(f"{document.place(('sweep',))}: sweep: two runs would both be called {name}")
+            runs[name] = validate(run)
+            for key in _SHARED_BY_ALL_RUNS:
+                if run.values.get(key) != document.values.get(key):
+                    raise UserError(f"{run.place((key,))}: {key}: is shared by all runs of a file")
+    first = next(iter(runs.values()))
+    return Experiment(first.name, Path(first.store).expanduser().absolute(), runs, list(sweep))
+
+
+def _parsed(value: Any) -> Any:
+    """Snakemake hands nested --config values over as strings."""
+    if isinstance(value, Mapping):
+        return {str(key): _parsed(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_parsed(item) for item in value]
+    if isinstance(value, str) and value and not isinstance(scalar := parse_value(value), dict | list | str):
+        return scalar
+    return value
+
+
+def _override(document: Document, overrides: Document) -> None:
+    """Sections merge; a dotted key replaces that whole value."""
+    plain = {key: value for key, value in overrides.values.items() if "." not in key}
+    places = {key: overrides.place(key) for key in _keys(plain)}
+    document.merge(Document(plain, places))
+    for key, value in overrides.values.items():
+        if key not in plain:
+            document.assign(key, value, overrides.place((key,)))
+
+
+def _keys(values: dict[str, Any]) -> list[tuple[str, ...]]:
+    inner = [(key, *rest) for key, value in values.items() if isinstance(value, dict) for rest in _keys(value)]
+    return [(key,) for key in values] + inner
+
+
+def _inherit(child: Document, parent: Document, load: str) -> None:
+    if load == "all":
+        child.merge(Document({key: value for key, value in parent.values.items() if key != "from"}, parent.places))
+        return
+    for key in ("model", "tokenizer"):
+        if key in parent.values:
+            child.assign(key, parent.values[key], parent.place((key,)))
+
+
+def _take_runs(document: Document) -> dict[str, Document]:
+    where = document.place(("runs",))
+    if document.values.get("from") is not None:
+        raise UserError(f"{document.place(('from',))}: from: belongs in one of `runs`")
+    runs = document.values.pop("runs", None) or {"main": {}}
+    if isinstance(runs, str):
+        listed = _read_table(Path(runs))
+    elif isinstance(runs, dict) and all(isinstance(values, dict | None) for values in runs.values()):
+        listed = {name: document.part(("runs", name), values or {}) for name, values in runs.items()}
+    else:
+        raise UserError(f"{where}: runs: should map each run's name to its overrides, or name a CSV file")
+    for name, run in listed.items():
+        if not re.fullmatch(r"\w[\w.=+,-]{0,99}", name):
+            raise UserError(f"{run.place(())}: {name!r}: a run's name takes letters, digits and . = + , - _")
+    return listed
+
+
+def _read_table(path: Path) -> dict[str, Document]:
+    """A column `run` with names and a column per dotted key. An empty cell overrides nothing."""
+    reader = csv.reader(io.StringIO(read_text(path)))
+    rows = [(reader.line_num, [cell.strip() for cell in row]) for row in reader if "".join(row).strip()]
+    header = [cell.lower() if cell.lower() == "run" else cell for cell in rows[0][1]] if rows else []
+    if "run" not in header or len(rows) < 2:
+        raise UserError(f"{path}: expected a comma-separated header with a column `run`, and a row per run")
+    if twice := [key for key in header if key and header.count(key) > 1]:
+        raise UserError(f"{path}:{rows[0][0]}: duplicate column {twice[0]}")
+    listed: dict[str, Document] = {}
+    for line, row in rows[1:]:
+        cells = {key: cell for key, cell in itertools.zip_longest(header, row) if cell}
+        name = cells.pop("run", "")
+        if not all(cells):
+            raise UserError(f"{path}:{line}: a value has no column name; quote values that contain commas")
+        if name in listed:
+            raise UserError(f"{path}:{line}: duplicate run {name}")
+        run = listed[name] = Document({}, {(): f"{path}:{line}"})
+        for key, cell in cells.items():
+            if key.startswith("from."):
+                run.assign(key, parse_value(cell), run.place(()))
+            else:
+                run.values[key] = parse_value(cell)
+    return listed
+
+
+def _take_sweep(document: Document) -> dict[str, list[Any]]:
+    sweep = document.values.pop("sweep", None) or {}
+    if not isinstance(sweep, dict):
+        raise UserError(f"{document.place(('sweep',))}: sweep: should map dotted keys to lists of values")
+    for key, values in sweep.items():
+        if not (isinstance(values, list) and values):
+            raise UserError(f"{document.place(('sweep', key))}: sweep.{key}: should be a list of values")
+    return sweep
+
+
+def _parent(run: Document) -> str | None:
+    origin = run.values.get("from")
+    if origin is not None and not (isinstance(origin, dict) and "run" in origin):
+        raise UserError(f"{run.place(('from',))}: from: should be like {{run: NAME, step: 100, load: all}}")
+    return origin and str(origin["run"])
+
+
+def _parents_first(listed: dict[str, Document]) -> list[str]:
+    parents = {name: _parent(run) for name, run in listed.items()}
+    for name, parent in parents.items():
+        if parent is not None and parent not in listed:
+            where = listed[name].place(("from",))
+            raise UserError(f"{where}: from.run: there is no run {parent}; there are {', '.join(listed)}")
+    try:
+        return list(TopologicalSorter({name: [parent] if parent else [] for name, parent in parents.items()}).static_order())
+    except CycleError as error:
+        circle = error.args[1]
+        raise UserError(f"{listed[circle[0]].place(('from',))}: from: a circle: {' -> '.join(circle)}") from None
+
+
+def _run_name(base: str, swept: dict[str, Any]) -> str:
+    """Such as `lr=0.0003,seed=1`. It depends on this run's values alone, so it holds when the sweep grows."""
+    tails = [key.rpartition(".")[2] for key in swept]
+    labels = [
+        f"{tail if tails.count(tail) == 1 else key}={_label(value)}"
+        for tail, (key, value) in zip(tails, swept.items(), strict=True)
+    ]
+    return ",".join(labels if labels and base == "main" else [base, *labels])
+
+
+def _label(value: Any) -> str:
+    text = re.sub(r"[^\w.+-]+", "_", value if isinstance(value, str) else json.dumps(value)).strip("_")
+    return text if 0 < len(text) <= 40 else f"{text[:32]}_{fingerprint(value)[:6]}"

@@ -1,0 +1,104 @@
+"""The settings of one run, and of the file that describes one or more of them."""
+
+from typing import Any, Literal, Self
+
+from pydantic import Field, model_validator
+
+from training.settings.base import Count, Name, Natural, Section
+from training.settings.data import Data, Tokenizer
+from training.settings.model import Model, Peft
+from training.settings.operations import Checkpoint, Evaluation, Export, Monitor
+from training.settings.optimizer import Optimizer
+from training.settings.resources import Resources
+from training.settings.schedule import Schedule
+from training.settings.services import Tracking, Upload
+from training.settings.train import Train, check_combination
+
+
+class Origin(Section):
+    """Another run of the same file to go on from."""
+
+    run: Name
+    """Its name. In a sweep, the one with the same swept values is taken."""
+    step: Count | None = None
+    """Its step. Default: its last."""
+    load: Literal["all", "weights"] = "all"
+    """`all`: also the optimizer, the step and each source's position. `weights`: start anew from its model."""
+
+
+class Settings(Section):
+    """Everything about one run."""
+
+    name: Name = "experiment"
+    """Results go to `results/NAME/`."""
+    seed: Natural = 0
+    """Seeds the initial weights, the sample order and dropout."""
+    store: str = "store"
+    """Folder for tokens and checkpoints. It may lie on scratch and serve many experiments."""
+    on_code_change: Literal["protect", "retrain", "keep"] = "protect"
+    """After an edit of training code. `protect`: retrain, but stop and ask if over a device-hour is at stake."""
+    tokenizer: Tokenizer | None = None
+    """Default: the pretrained model's."""
+    data: Data
+    """What is trained on and evaluated on."""
+    model: Model
+    """What is trained."""
+    peft: Peft | None = None
+    """Train an adapter instead of the model."""
+    train: Train
+    """Length, batch and numerics."""
+    optimizer: Optimizer = Field(default={})
+    """The update rule."""
+    schedule: Schedule = Field(default={})
+    """The learning rate over time."""
+    checkpoint: Checkpoint = Field(default={})
+    """Resume states."""
+    evaluation: Evaluation = Field(default={})
+    """Validation and tests."""
+    export: Export = Field(default={})
+    """The final model."""
+    resources: Resources = Field(default={})
+    """Where it trains."""
+    monitor: Monitor = Field(default={})
+    """Norms, profiler and FLOP counter."""
+    tracking: Tracking = Field(default={})
+    """Weights & Biases."""
+    upload: Upload | None = None
+    """Upload to the Hugging Face Hub."""
+    origin: Origin | None = Field(default=None, alias="from")
+    """Within `runs`: go on from another run."""
+
+    @model_validator(mode="after")
+    def _sections_fit(self) -> Self:
+        check_combination(self.model, self.peft, self.train, self.optimizer)
+        if self.tokenizer is None and self.model.pretrained is None:
+            raise ValueError("tokenizer: a model from scratch needs one: {pretrained: NAME} or {train: {vocab_size: N}}")
+        if (self.schedule.min_lr or 0) > self.optimizer.lr:
+            raise ValueError(f"schedule.min_lr: {self.schedule.min_lr} is above optimizer.lr ({self.optimizer.lr})")
+        if self.export.which == "best" and not self.validates:
+            raise ValueError("export.which: `best` needs data.validation or data.holdout")
+        if self.export.merge_adapter and (self.peft is None or self.peft.method != "lora"):
+            raise ValueError("export.merge_adapter: only a LoRA adapter can be merged")
+        return self
+
+    @property
+    def validates(self) -> bool:
+        return bool(self.data.validation or self.data.holdout)
+
+    @property
+    def evaluates(self) -> bool:
+        return bool(self.validates or self.evaluation.tasks or self.evaluation.generation)
+
+    def as_written(self) -> dict[str, Any]:
+        return self.model_dump(mode="json", by_alias=True)
+
+
+class SettingsFile(Settings):
+    """A samerun experiment."""
+
+    extends: str | None = None
+    """Another file, beside this one or relative to the working folder, that this one is merged into."""
+    runs: dict[Name, dict[str, Any]] | str = Field(default={"main": {}})
+    """Named overrides, in which a dotted key replaces that whole value; or a CSV file with a row per run."""
+    sweep: dict[str, list[Any]] = Field(default={})
+    """Dotted keys and their values: each run is trained with every combination."""

@@ -1,0 +1,94 @@
+"""The job that trains a run, and its attempts: one for each time that its processes were started."""
+
+import os
+import shutil
+import time
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from training.store.files import ASIDE_PREFIX, aside, read_json, write_json
+from training.store.trajectory import Trajectory
+
+
+@dataclass(frozen=True)
+class Attempt:
+    folder: Path
+
+    @property
+    def staging(self) -> Path:
+        """Everything that the attempt commits is written here first. A later attempt takes this folder away."""
+        return self.folder / "staging"
+
+    @property
+    def fenced(self) -> bool:
+        return not self.staging.is_dir()
+
+    def fence(self) -> None:
+        """Puts a file in the staging folder's place, after which an orphaned rank can neither write nor commit."""
+        while not self.staging.is_file():
+            try:
+                self.staging.rename(aside(self.staging))
+                self.staging.open("x").close()
+            except FileNotFoundError:
+                self.staging.touch()
+            except OSError:
+                if not self.staging.is_dir():  # else the orphan made it anew in between
+                    raise
+        for leftover in self.folder.glob(f"{ASIDE_PREFIX}*"):
+            shutil.rmtree(leftover, ignore_errors=True)
+
+    def log(self, rank: int = 0) -> Path:
+        return self.folder / f"rank-{rank}.log"
+
+    def note(self, name: str) -> dict[str, Any]:
+        """One of `start`, `setup`, `progress` and `ending`; empty if it has not been written."""
+        return read_json(self.folder / f"{name}.json", {})
+
+    def write_note(self, name: str, /, **values: Any) -> None:
+        write_json(self.folder / f"{name}.json", values)
+
+    def report_fault(self, rank: int, reason: str, message: str) -> None:
+        self.write_note(f"fault-{rank}", reason=reason, message=message, rank=rank, time=time.time())
+
+    def first_fault(self) -> dict[str, Any]:
+        """The cause: once one rank fails, the others fail for want of it."""
+        faults = [read_json(file) for file in self.folder.glob("fault-*.json")]
+        return min(faults, key=lambda fault: (fault["reason"] == "crashed", fault["time"]), default={})
+
+
+@dataclass(frozen=True)
+class Job:
+    folder: Path
+
+    @classmethod
+    def of(cls, trajectory: Trajectory) -> "Job":
+        return cls(trajectory.lineage / "jobs" / trajectory.name(trajectory.steps))
+
+    @property
+    def submission(self) -> dict[str, Any]:
+        """How the latest job was started; empty if none ever was."""
+        return read_json(self.folder / "submission.json", {})
+
+    @property
+    def stop_request(self) -> Path:
+        return self.folder / "stop"
+
+    @property
+    def failure(self) -> Path:
+        """Holds the reason once restarts have been given up."""
+        return self.folder / "failure.txt"
+
+    def attempts(self) -> list[Attempt]:
+        return [Attempt(folder) for folder in sorted((self.folder / "attempts").glob("[0-9]*"))]
+
+    def begin_attempt(self, job_id: str, ranks: int) -> Attempt:
+        earlier = self.attempts()
+        for attempt in earlier:
+            attempt.fence()
+        attempt = Attempt(self.folder / "attempts" / f"{len(earlier) + 1:05d}")
+        attempt.folder.mkdir(parents=True)
+        attempt.staging.mkdir()
+        token = self.submission.get("token", str(os.getpid()))
+        attempt.write_note("start", job_id=job_id, ranks=ranks, started=time.time(), token=token)
+        return attempt

@@ -1,0 +1,67 @@
+"""Content hashes of input files, cached by size and modification time."""
+
+import time
+from collections.abc import Iterable
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+from filelock import FileLock
+
+from training.errors import UserError
+from training.store.files import read_json, write_json
+from training.store.fingerprint import file_digest
+from training.store.store import Store
+
+Stamp = tuple[int, int]
+_SAVE_SECONDS = 60
+
+
+def stamp(path: Path | str) -> Stamp:
+    try:
+        status = Path(path).stat()
+    except OSError as error:
+        raise UserError(f"{path}: {error.strerror}") from None
+    return status.st_size, status.st_mtime_ns
+
+
+def require_unchanged(stamps: dict[str, Stamp]) -> None:
+    for path, expected in stamps.items():
+        if stamp(path) != tuple(expected):
+            raise UserError(f"{path} changed after it was hashed; run the same command again")
+
+
+class Hashes:
+    def __init__(self, store: Store) -> None:
+        self._file = store.root / "hashes.json"
+        self._known: dict[str, list] = read_json(self._file, {})
+
+    def get(self, path: str, current: Stamp) -> str | None:
+        *stamped, digest = self._known.get(path, [None])
+        return digest if tuple(stamped) == current else None
+
+    def update(self, paths: Iterable[str]) -> None:
+        """Hashes the files that are not known as they are now. What is hashed survives an interruption."""
+        stale = [path for path in paths if self.get(path, stamp(path)) is None]
+        fresh, saved = {}, time.monotonic()
+        with ThreadPoolExecutor(8) as pool:
+            for path, known in zip(stale, pool.map(_hash, stale), strict=True):
+                fresh[path] = known
+                if time.monotonic() - saved > _SAVE_SECONDS:
+                    self._save(fresh)
+                    saved = time.monotonic()
+        self._save(fresh)
+
+    def _save(self, fresh: dict[str, list]) -> None:
+        with FileLock(self._file.with_suffix(".lock")):
+            self._known = read_json(self._file, {}) | fresh
+            write_json(self._file, self._known)
+
+
+def _hash(path: str) -> list:
+    before = stamp(path)
+    try:
+        digest = file_digest(Path(path))
+    except OSError as error:
+        raise UserError(f"{path}: {error.strerror}") from None
+    require_unchanged({path: before})
+    return [*before, digest]
