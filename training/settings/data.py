@@ -4,9 +4,10 @@ import codecs
 import re
 from collections import Counter
 from pathlib import PurePath
+from string import Formatter
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, field_validator, model_validator
+from pydantic import Field, ValidationInfo, field_validator, model_validator
 from pydantic.json_schema import SkipJsonSchema
 
 from training.settings.base import Count, Name, NonNegative, Section, Share
@@ -97,6 +98,16 @@ class Source(Section):
             return codecs.lookup(encoding).name.removesuffix("-sig")
         except LookupError:
             raise ValueError(f"unknown encoding {encoding!r}") from None
+
+    @field_validator("prompt", "completion")
+    @classmethod
+    def _sound_template(cls, template: str | None, info: ValidationInfo) -> str | None:
+        fields = [part[1:] for part in Formatter().parse(template or "") if part[1] is not None]
+        if any(not name or spec or conversion for name, spec, conversion in fields):
+            raise ValueError("braces must hold a field's name and nothing else; write {{ and }} for literal ones")
+        if info.field_name == "completion" and template is not None and not fields:
+            raise ValueError(f"names no field; write it as a template, such as '{{{template or 'answer'}}}'")
+        return template
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:

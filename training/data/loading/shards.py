@@ -1,0 +1,75 @@
+"""A source's token files, and which of their documents are held out."""
+
+from functools import cached_property
+from pathlib import Path
+
+import numpy as np
+
+from training.data.loading.megatron import FileArray, MegatronFile
+from training.data.spec import SourceTokens
+from training.data.tokenizing.layout import DOCUMENT, SUMMARY, holdout_limit
+from training.store.files import read_json
+
+# A place in a shard is a pair (document, token). A run of documents is the two places between which it lies.
+DOCUMENTS, TOKENS = 0, 1
+
+
+class StoredShard:
+    """Written by the tokenize stage. It is opened when first read from, since a corpus has thousands."""
+
+    def __init__(self, prefix: str, documents: int, tokens: int, supervised: bool) -> None:
+        self.prefix, self.size = prefix, (documents, tokens)
+        self.table = FileArray(f"{prefix}.documents", DOCUMENT, documents)
+        self.mask = FileArray(f"{prefix}.mask", bool, tokens) if supervised else None
+
+    @cached_property
+    def file(self) -> MegatronFile:
+        return MegatronFile(self.prefix)
+
+    def held_out_size(self, holdout: float) -> tuple[int, int]:
+        count = self.table.count_below(holdout_limit(holdout)) if holdout else 0
+        if count in (0, self.table.length):
+            return self.size if count else (0, 0)
+        return count, int(self.table.read(count, count + 1)["tokens_before"][0])
+
+    def held_out_runs(self, count: int) -> np.ndarray:
+        records = self.table.read(0, count)
+        records = records[np.argsort(records["index"])]
+        index, start = records["index"], records["start"]
+        return np.stack([index, start, index + 1, start + records["tokens"]], axis=1).reshape(-1, 2, 2)
+
+
+class ForeignShard:
+    """A user's Megatron files. They hold no text to hash, so the holdout is their end, as in Megatron."""
+
+    mask = None
+
+    def __init__(self, prefix: str) -> None:
+        self.prefix, self.file = prefix, MegatronFile(prefix)
+        self.size = (self.file.documents, self.file.tokens.length)
+
+    def held_out_size(self, holdout: float) -> tuple[int, int]:
+        count = round(holdout * self.size[DOCUMENTS])
+        return count, self.size[TOKENS] - self.file.start_of(self.size[DOCUMENTS] - count)
+
+    def held_out_runs(self, count: int) -> np.ndarray:
+        first = self.size[DOCUMENTS] - count
+        return np.array([[(first, self.file.start_of(first)), self.size]])
+
+
+Shard = StoredShard | ForeignShard
+
+
+def open_shards(source: SourceTokens) -> list[Shard]:
+    shards: list[Shard] = [ForeignShard(prefix) for prefix in source.megatron]
+    for entry in source.entries:
+        for number, size in enumerate(read_summary(entry)["shards"]):
+            shards.append(StoredShard(f"{entry}/{number}", size["documents"], size["tokens"], source.supervised))
+    return shards
+
+
+def read_summary(entry: str) -> dict:
+    summary = read_json(Path(entry, SUMMARY))
+    if summary is None:
+        raise FileNotFoundError(f"the tokens in {entry} are gone from the store")
+    return summary
