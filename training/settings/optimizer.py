@@ -25,7 +25,7 @@ class Optimizer(Section):
     """Added to the denominator of Adam's update."""
     weight_decay: NonNegative = 0.1
     """Decoupled weight decay."""
-    no_decay: list[Literal["bias", "norm", "embedding"]] = ["bias", "norm", "embedding"]
+    no_decay: list[Literal["bias", "norm", "embedding"]] = Field(default=["bias", "norm", "embedding"])
     """Kinds of parameters without weight decay. `[]` decays everything."""
     kahan: bool = True
     """For `anyprecision`: carries each update's rounding error over to the next, so that small updates add up."""

@@ -1,0 +1,87 @@
+"""`determinism: exact` gives the same bits on any number of ranks, and across a change of ranks."""
+
+from unittest import mock
+
+import pytest
+from torch.distributed.fsdp import FSDPModule
+
+from tests.engine.tiny import digest, make_spec, resume, save, start, take_step
+from tests.ranks import on_ranks
+
+STEPS, CLIP = 3, 0.05
+# Five micro-batches make the last round uneven on 2, 3 and 4 ranks.
+EXACT = {"determinism": "exact", "global_batch_size": 10, "clip_norm": CLIP}
+CASES = {
+    "llama-fp32": {},
+    "llama-bf16-mixed": {"train": {"precision": "bf16-mixed"}},
+    "llama-bf16-true": {"train": {"precision": "bf16-true"}},
+    "llama-anyprecision": {"train": {"precision": "bf16-true"}, "optimizer": {"name": "anyprecision"}},
+    "llama-isolated": {"isolate_documents": True},
+    "gpt2-fp32": {"architecture": "gpt2"},
+    "gpt2-bf16-mixed": {"architecture": "gpt2", "train": {"precision": "bf16-mixed"}},
+    "gpt2-fp16-mixed": {"architecture": "gpt2", "train": {"precision": "fp16-mixed"}},
+    "gpt2-recomputed": {"architecture": "gpt2", "train": {"activation_checkpointing": True}},
+    "gpt2-selective": {"architecture": "gpt2", "train": {"activation_checkpointing": "selective"}},
+    "mixtral": {"architecture": "mixtral"},
+}
+RESUMED = ["gpt2-fp32", "gpt2-fp16-mixed", "llama-anyprecision"]
+
+
+def spec_of(tokenizer, case):
+    return make_spec(tokenizer, **CASES[case] | {"train": EXACT | CASES[case].get("train", {})})
+
+
+def outcome(engine, steps):
+    results = [take_step(engine, step) for step in steps]
+    return {"results": results, "state": digest(engine.weights() | engine.optimizer_state())}
+
+
+def run_cases(tokenizer):
+    outcomes = {case: outcome(start(spec_of(tokenizer, case)), range(STEPS)) for case in CASES}
+    with mock.patch.object(FSDPModule, "set_custom_reduce_scatter"):
+        engine = start(spec_of(tokenizer, "llama-fp32"))
+    engine._sharding.reducers.clear()
+    return outcomes | {"stock": outcome(engine, range(STEPS))}
+
+
+def run_one_step(tokenizer, folder, step):
+    outcomes = {}
+    for case in RESUMED:
+        spec = spec_of(tokenizer, case)
+        engine = resume(spec, folder / f"{case}-{step}") if step else start(spec)
+        outcomes[case] = outcome(engine, [step])
+        save(engine, folder / f"{case}-{step + 1}")
+    return outcomes
+
+
+@pytest.fixture(scope="module")
+def outcomes(tokenizer):
+    return {ranks: on_ranks(ranks, run_cases, tokenizer) for ranks in (1, 2, 3, 4)}
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_same_bits_on_one_to_four_ranks(outcomes, case):
+    expected = outcomes[1][0][case]
+    assert all(result.finite and result.grad_norm > CLIP for result in expected["results"])
+    for ranks in (2, 3, 4):
+        assert [outcome[case] for outcome in outcomes[ranks]] == [expected] * ranks
+
+
+def test_stock_reduction_gives_other_bits_but_the_same_curve(outcomes):
+    expected = outcomes[1][0]["llama-fp32"]
+    for ranks in (2, 3, 4):
+        stock = outcomes[ranks][0]["stock"]
+        assert stock["state"] != expected["state"]
+        assert stock["results"][-1].loss == pytest.approx(expected["results"][-1].loss, rel=1e-5)
+
+
+@pytest.mark.parametrize("case", ["gpt2-recomputed", "gpt2-selective"])
+def test_activation_checkpointing_keeps_the_bits_under_dropout(outcomes, case):
+    assert outcomes[2][0][case] == outcomes[2][0]["gpt2-fp32"]
+
+
+def test_a_run_that_goes_from_two_to_three_to_one_rank(outcomes, tokenizer, tmp_path):
+    parts = [on_ranks(ranks, run_one_step, tokenizer, tmp_path, step)[0] for step, ranks in enumerate((2, 3, 1))]
+    for case in RESUMED:
+        assert [part[case]["results"][0] for part in parts] == outcomes[1][0][case]["results"]
+        assert parts[-1][case]["state"] == outcomes[1][0][case]["state"]

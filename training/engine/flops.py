@@ -1,0 +1,46 @@
+"""Model FLOPs and the hardware's peak, for model FLOP utilisation (MFU)."""
+
+import torch
+from torch import nn
+
+from training.model.structure import logical_size, output_layer_of
+
+# Dense 16-bit TFLOP/s. The first entry that occurs in the device's name counts.
+PEAK_TERAFLOPS = {
+    "H100 PCIe": 756,
+    "H100 NVL": 835,
+    "H200 NVL": 835,
+    "H100": 989,
+    "H200": 989,
+    "GB200": 2500,
+    "B200": 2250,
+    "A100": 312,
+    "L40S": 362,
+    "V100": 125,
+}
+
+
+def peak_flops(device: torch.device) -> float | None:
+    if device.type != "cuda":
+        return None
+    name = torch.cuda.get_device_name(device)
+    return next((rate * 1e12 for model, rate in PEAK_TERAFLOPS.items() if model in name), None)
+
+
+def flops_per_token(model: nn.Module, sequence_length: int) -> int:
+    """PaLM's count: 6 per weight in a matrix product (4 if frozen), and 12 x blocks x width x length for attention."""
+    config = getattr(model, "config", None)
+    config = config.get_text_config() if config is not None and hasattr(config, "get_text_config") else config
+    lookups = {id(module.weight) for module in model.modules() if isinstance(module, nn.Embedding)}
+    lookups.discard(id(getattr(output_layer_of(model), "weight", None)))
+    total = 0
+    for name, parameter in model.named_parameters():
+        if parameter.ndim >= 2 and id(parameter) not in lookups:
+            weights = logical_size(parameter)
+            if parameter.ndim == 3 and "experts" in name:
+                weights = weights // len(parameter) * getattr(config, "num_experts_per_tok", len(parameter))
+            total += weights * (6 if parameter.requires_grad else 4)
+    if heads := getattr(config, "num_attention_heads", None):
+        width = heads * (getattr(config, "head_dim", None) or getattr(config, "hidden_size", 0) // heads)
+        total += 12 * getattr(config, "num_hidden_layers", 0) * width * sequence_length
+    return total

@@ -1,0 +1,36 @@
+"""What `micro_batch_size: auto` comes to. It is an estimate: trying sizes out would depend on the free memory."""
+
+from training.engine.sharding import ranks_per_replica
+from training.engine.spec import EngineSpec
+from training.model.build import build_skeleton
+from training.model.precision import COMPUTE_DTYPE
+from training.model.structure import blocks_of
+from training.optim.choices import state_bytes
+
+# Larger micro-batches than this are no faster.
+ENOUGH_TOKENS = {"cpu": 2048, "cuda": 32768}
+# Under `exact` the size must suit any later allocation, so it is chosen as if for this many ranks.
+EXACT_RANKS = 8
+USABLE_MEMORY = 0.7
+
+
+def choose_micro_batch_size(spec: EngineSpec, precision: str, device_type: str, memory: int, ranks: int) -> int:
+    ranks = EXACT_RANKS if spec.exact else ranks
+    model = build_skeleton(spec, precision)
+    state = sum(
+        2 * p.nbytes + state_bytes(spec.optimizer, p) if p.requires_grad else p.nbytes for p in model.parameters()
+    )
+    free = USABLE_MEMORY * memory - (state if spec.model.quantization else state / ranks_per_replica(spec, ranks))
+    if spec.exact:  # the state may be split over fewer ranks than assumed
+        free = min(free, 0.5 * USABLE_MEMORY * memory)
+
+    # A block keeps about two values for each input and output of its matrices.
+    blocks = [sum(sum(p.shape[-2:]) for p in b.parameters() if p.ndim > 1) for b in blocks_of(model) or [model]]
+    kept_share = {False: 1.0, "selective": 0.5, True: 0.05}[spec.train.activation_checkpointing]
+    token_bytes = 2 * COMPUTE_DTYPE[precision].itemsize * (kept_share * sum(blocks) + max(blocks) + 1)
+    limit = min(free / token_bytes, ENOUGH_TOKENS[device_type]) / spec.sequence_length
+
+    rows = spec.train.global_batch_size
+    sizes = [size for size in range(1, rows + 1) if rows % size == 0 and size <= min(limit, rows / ranks)]
+    # The fewest rows on the busiest rank, then the fewest rounds.
+    return min(sizes, key=lambda size: (-(-rows // size // ranks) * size, -size), default=1)

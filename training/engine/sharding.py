@@ -1,0 +1,92 @@
+"""Applies FSDP2 to a model, and tells it what to communicate in each round of a step."""
+
+from collections import Counter
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
+from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+
+from training.engine.ordered_reduction import OrderedReduceScatter
+from training.engine.spec import EngineSpec
+from training.errors import UserError
+from training.model.build import materialize
+from training.model.structure import blocks_of
+
+# Not zero, so that the probe of the head notices any parameter that acts on the logits.
+PLACEHOLDER_WEIGHT = 0.01
+
+
+def ranks_per_replica(spec: EngineSpec, ranks: int) -> int:
+    if spec.train.sharding == "hybrid":
+        if ranks % spec.devices_per_node:
+            raise UserError(
+                f"train.sharding: hybrid needs whole nodes, but {ranks} ranks are no multiple of "
+                f"resources.devices_per_node ({spec.devices_per_node})"
+            )
+        return spec.devices_per_node
+    return 1 if spec.train.sharding == "none" else ranks
+
+
+class Sharding:
+    """Each block is one FSDP unit. The root holds the rest, which keeps tied embeddings together."""
+
+    def __init__(self, root: nn.Module, spec: EngineSpec, compute_dtype: torch.dtype, device: torch.device) -> None:
+        mesh = _build_mesh(spec, device)
+        self.group = mesh.get_group("shard")
+        self.is_split = self.group.size() > 1
+        self.keeps_weights = spec.train.sharding == "grad_op" or not self.is_split
+        self.units: list[Any] = [*_independent_blocks(root), root]
+        self.reducers: list[OrderedReduceScatter] = []
+        policy = MixedPrecisionPolicy(compute_dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)
+        replicated = {p for p in root.parameters() if not p.requires_grad} if spec.model.quantization else None
+
+        for unit in self.units:
+            for parameter in unit.parameters():
+                if parameter.is_meta:
+                    materialize(parameter, torch.full(parameter.shape, PLACEHOLDER_WEIGHT, device=device))
+            # The backward pass starts with the root and the last block, so they need not be gathered twice.
+            reshard = not self.keeps_weights and unit not in self.units[-2:]
+            fully_shard(unit, mesh=mesh, mp_policy=policy, reshard_after_forward=reshard, ignored_params=replicated)
+            if mesh.size() > 1:  # the loss is already divided by the tokens of the whole global batch
+                unit.set_gradient_divide_factor(1.0)
+                unit.set_force_sum_reduction_for_comms(True)
+            if spec.exact and self.is_split:
+                self.reducers.append(OrderedReduceScatter(compute_dtype))
+                unit.set_custom_reduce_scatter(self.reducers[-1])
+
+    def begin_round(self, working_ranks: int, *, is_last: bool) -> None:
+        """In a round, each of the first `working_ranks` ranks computes one micro-batch."""
+        for unit in self.units:
+            # Unsplit gradients add up in place, in order and in fp32, and are reduced once.
+            unit.set_requires_gradient_sync(is_last or self.is_split, recurse=False)
+            unit.set_requires_all_reduce(is_last, recurse=False)
+            stays_gathered = self.keeps_weights or unit is self.units[-1]
+            unit.set_reshard_after_backward(is_last or not stays_gathered, recurse=False)
+        for reducer in self.reducers:
+            reducer.working_ranks = working_ranks
+
+    def end_step(self) -> None:
+        for reducer in self.reducers:
+            reducer.total = None
+
+    def release_weights(self) -> None:
+        """After a forward pass without a backward pass, which would have done it."""
+        for unit in self.units:
+            unit.reshard()
+
+
+def _build_mesh(spec: EngineSpec, device: torch.device) -> DeviceMesh:
+    ranks = dist.get_world_size()
+    shards = ranks_per_replica(spec, ranks)
+    if shards == ranks:
+        return init_device_mesh(device.type, (ranks,), mesh_dim_names=("shard",))
+    return init_device_mesh(device.type, (ranks // shards, shards), mesh_dim_names=("replica", "shard"))
+
+
+def _independent_blocks(root: nn.Module) -> list[nn.Module]:
+    """A block that shares a parameter with anything outside it stays in the root."""
+    uses = Counter(id(parameter) for _, parameter in root.named_parameters(remove_duplicate=False))
+    return [block for block in blocks_of(root) if all(uses[id(parameter)] == 1 for parameter in block.parameters())]

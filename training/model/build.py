@@ -1,0 +1,141 @@
+"""Builds a plain, unsharded model: with its initial weights, or as a skeleton without any."""
+
+import copy
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors.torch import load_model as load_safetensors
+from torch import Tensor, nn
+from torch.nn.modules.module import register_module_parameter_registration_hook
+from transformers.utils.logging import disable_progress_bar
+
+from training.engine.spec import EngineSpec
+from training.errors import UserError
+from training.model.adapters import add_adapter, quantization_config
+from training.model.config import build_config, is_user_model, model_class, padded_rows, stored_values
+from training.model.precision import COMPUTE_DTYPE, cast, stored_dtype
+from training.model.structure import blocks_of, trainable
+from training.model.user_code import load_class
+from training.model.vocabulary import read_vocabulary
+from training.store.fingerprint import fingerprint
+
+CPU = torch.device("cpu")
+
+
+def build_model(spec: EngineSpec, precision: str, attention: str = "eager", device: torch.device = CPU) -> Any:
+    """The model before its first step. It is on the CPU, unless it is quantized: that happens on `device`."""
+    with _seeded(spec.seed, "model"):
+        if is_user_model(spec):
+            model = _user_model(spec)
+            if spec.pretrained:
+                load_safetensors(model, Path(spec.pretrained, "model.safetensors"))
+        elif spec.pretrained:
+            model = _pretrained_model(spec, precision, attention, device)
+        else:
+            model = _new_model(spec, attention)
+    return _prepare(model, spec, precision)
+
+
+def build_skeleton(spec: EngineSpec, precision: str, attention: str = "eager") -> Any:
+    """The same model, never quantized, with parameters on the meta device. Buffers are real, so none is left unset."""
+    with _seeded(spec.seed, "model"), _meta_parameters():
+        return _prepare(_user_model(spec) if is_user_model(spec) else _new_model(spec, attention), spec, precision)
+
+
+def materialize(parameter: nn.Parameter, value: Tensor) -> None:
+    """Gives a skeleton's parameter a value. The object stays the same, so tied parameters stay tied."""
+    torch.utils.swap_tensors(parameter, nn.Parameter(value.to(parameter.dtype), parameter.requires_grad))
+
+
+def derive_seed(*parts: int | str) -> int:
+    return int(fingerprint(*parts)[:15], 16)
+
+
+def user_arguments(spec: EngineSpec) -> dict[str, Any]:
+    rows = spec.model.settings.get("vocab_size", read_vocabulary(spec.tokenizer).size)
+    return spec.model.settings | {"vocab_size": padded_rows(rows, spec.model.pad_vocabulary_to)}
+
+
+def _user_model(spec: EngineSpec) -> nn.Module:
+    network = load_class(str(spec.model.architecture), "model.architecture")
+    if not (isinstance(network, type) and issubclass(network, nn.Module)):
+        raise UserError(f"model.architecture: {spec.model.architecture} is not a subclass of torch.nn.Module")
+    try:
+        return network(**user_arguments(spec))
+    except TypeError as error:
+        raise UserError(f"model.settings: your class is called with `vocab_size` and these keys: {error}") from error
+
+
+def _new_model(spec: EngineSpec, attention: str) -> nn.Module:
+    config = build_config(spec)
+    try:
+        return model_class(config)._from_config(config, dtype=torch.float32, attn_implementation=attention)
+    except (ValueError, AssertionError, KeyError, ZeroDivisionError) as error:
+        raise UserError(f"model.settings: {config.model_type} cannot be built with these values: {error}") from error
+
+
+def _pretrained_model(spec: EngineSpec, precision: str, attention: str, device: torch.device) -> nn.Module:
+    config = build_config(spec)
+    rows = config.get_text_config().vocab_size
+    stored_config = copy.deepcopy(config)
+    stored_rows = type(config)(**stored_values(str(spec.pretrained))).get_text_config().vocab_size
+    stored_config.get_text_config().vocab_size = stored_rows
+    options: dict[str, Any] = {"dtype": _base_dtype(spec, precision), "attn_implementation": attention}
+    if spec.model.quantization:
+        options["quantization_config"] = quantization_config(spec.model.quantization, COMPUTE_DTYPE[precision])
+        options["device_map"] = {"": device}
+    disable_progress_bar()
+    model = model_class(config).from_pretrained(spec.pretrained, config=stored_config, **options)
+    if rows > stored_rows:
+        _grow_embeddings(model, stored_rows, rows)
+    return model
+
+
+@torch.no_grad()
+def _grow_embeddings(model: Any, old_rows: int, rows: int) -> None:
+    """New rows lie close to the mean of the old ones, so that new tokens take little probability from the others."""
+    model.resize_token_embeddings(rows, mean_resizing=False)
+    for table in nn.ModuleList([model.get_input_embeddings(), model.get_output_embeddings()]).parameters():
+        old = table[:old_rows].cpu().float().numpy()  # numpy's sums do not depend on the number of threads
+        noise = torch.randn(table[old_rows:].shape) * 0.1 * float(old.std())
+        table[old_rows:] = (torch.as_tensor(old.mean(axis=0)) + noise).to(table)
+
+
+def _prepare(model: Any, spec: EngineSpec, precision: str) -> Any:
+    """Applies dtypes, freezing and the adapter."""
+    if not getattr(model, "is_quantized", False):
+        cast(model.parameters(), _base_dtype(spec, precision))
+    blocks = blocks_of(model)
+    if spec.model.freeze_layers > len(blocks):
+        raise UserError(f"model.freeze_layers: is {spec.model.freeze_layers}, but the model has {len(blocks)} blocks")
+    for block in blocks[: spec.model.freeze_layers]:
+        block.requires_grad_(False)
+    if spec.peft:
+        with _seeded(spec.seed, "adapter"):
+            model = add_adapter(model, spec.peft)
+        cast(trainable(model).values(), stored_dtype(precision))
+    return model
+
+
+def _base_dtype(spec: EngineSpec, precision: str) -> torch.dtype:
+    # The base under an adapter is neither updated nor saved, so it needs no fp32 copy.
+    return COMPUTE_DTYPE[precision] if spec.peft else stored_dtype(precision)
+
+
+@contextmanager
+def _seeded(*parts: int | str) -> Iterator[None]:
+    with torch.random.fork_rng(devices=[]):
+        torch.manual_seed(derive_seed(*parts))
+        yield
+
+
+@contextmanager
+def _meta_parameters() -> Iterator[None]:
+    def to_meta(module: nn.Module, name: str, parameter: nn.Parameter) -> nn.Parameter:
+        return parameter if parameter.is_meta else nn.Parameter(parameter.to("meta"), parameter.requires_grad)
+
+    with register_module_parameter_registration_hook(to_meta):
+        yield

@@ -1,0 +1,72 @@
+"""Mistakes that only show once the model is built."""
+
+import inspect
+from typing import Any
+
+from torch import nn
+
+from training.engine.spec import EngineSpec
+from training.errors import UserError
+from training.model.adapters import require
+from training.model.attention import can_isolate_documents, supported_backends
+from training.model.config import is_user_model
+from training.model.structure import blocks_of, trainable
+
+
+def check_model(spec: EngineSpec, model: Any) -> None:
+    if not trainable(model):
+        raise UserError("model: no parameter is left to train")
+    if spec.model.quantization:
+        require("bitsandbytes", "model.quantization", "quantization")
+    for name, parameter in model.named_parameters():
+        if parameter.ndim == 0:
+            raise UserError(f"model.architecture: {name} is a scalar, which cannot be sharded. Give it the shape (1,)")
+    if spec.train.activation_checkpointing and not blocks_of(model):
+        raise UserError("train.activation_checkpointing: the model keeps no blocks in an nn.ModuleList")
+    if is_user_model(spec):
+        _check_user_model(spec, model)
+    else:
+        _check_attention(spec, model.config)
+        _check_positions(spec, model)
+
+
+def _check_user_model(spec: EngineSpec, model: nn.Module) -> None:
+    if spec.isolate_documents and "position_ids" not in inspect.signature(model.forward).parameters:
+        raise UserError("data.isolate_documents: your model's `forward` must take `position_ids` and mask by them")
+    if spec.model.attention != "auto" or spec.model.sliding_window:
+        raise UserError("model.attention, model.sliding_window: your own class computes its attention; remove them")
+
+
+def _check_attention(spec: EngineSpec, config: Any) -> None:
+    supported = supported_backends(config)
+    if spec.model.attention not in ("auto", *supported):
+        raise UserError(
+            f"model.attention: {config.model_type} cannot use {spec.model.attention}, only {' or '.join(supported)}"
+        )
+    if spec.isolate_documents and not can_isolate_documents(config):
+        raise UserError(
+            f"data.isolate_documents: {config.model_type} cannot keep packed documents apart. "
+            "Turn it off, or use `data.batching: padding`"
+        )
+    text = config.get_text_config()
+    heads, shared = getattr(text, "num_attention_heads", None), getattr(text, "num_key_value_heads", None)
+    if isinstance(heads, int) and isinstance(shared, int) and heads % shared:
+        raise UserError(
+            f"model.settings.num_key_value_heads: is {shared}, which does not divide num_attention_heads ({heads})"
+        )
+
+
+def _check_positions(spec: EngineSpec, model: Any) -> None:
+    config = model.config.get_text_config()
+    positions = getattr(config, "max_position_embeddings", None) or spec.sequence_length
+    tables = [*(module.weight for module in model.modules() if isinstance(module, nn.Embedding)), *model.buffers()]
+    tokens = model.get_input_embeddings().weight
+    # Some models reserve two more rows than they have positions.
+    has_table = any(table is not tokens and table.ndim == 2 and 0 <= len(table) - positions <= 2 for table in tables)
+    if spec.sequence_length > positions and has_table:
+        key = config.attribute_map.get("max_position_embeddings", "max_position_embeddings")
+        fix = "" if spec.pretrained else f", or raise model.settings.{key}"
+        raise UserError(
+            f"data.sequence_length: is {spec.sequence_length}, but {config.model_type} has a table of only "
+            f"{positions} positions. Shorten it{fix}"
+        )

@@ -1,0 +1,96 @@
+"""From the `model` settings to a transformers config."""
+
+import difflib
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+from transformers import CONFIG_MAPPING, MODEL_FOR_CAUSAL_LM_MAPPING, PreTrainedConfig
+from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+
+from training.engine.spec import EngineSpec
+from training.errors import UserError
+from training.model.vocabulary import read_vocabulary
+
+# Configs accept these and fold them into `rope_parameters`.
+ROPE_SHORTHANDS = ("rope_theta", "partial_rotary_factor")
+
+
+def is_user_model(spec: EngineSpec) -> bool:
+    return spec.model.user_file() is not None
+
+
+def model_class(config: PreTrainedConfig) -> Any:
+    return MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
+
+
+def build_config(spec: EngineSpec) -> PreTrainedConfig:
+    """The config of the model as it is trained. A pretrained model's embedding may have to grow to match it."""
+    vocabulary = read_vocabulary(spec.tokenizer)
+    settings: dict[str, Any] = dict(spec.model.settings)
+    rows = settings.pop("vocab_size", vocabulary.size)
+    values = stored_values(spec.pretrained) if spec.pretrained else vocabulary.special_ids()
+    config_class = _config_class(str(values.pop("model_type", spec.model.architecture)), spec)
+    _refuse_unknown_keys(settings, config_class)
+    if isinstance(values.get("rope_parameters"), dict):
+        values["rope_parameters"] |= {key: settings[key] for key in ROPE_SHORTHANDS if key in settings}
+    try:
+        config = config_class(**values | settings)
+    except Exception as error:  # configs validate with exception classes of their own
+        raise UserError(f"model.settings: {' '.join(str(error).split())}") from error
+
+    text = config.get_text_config()
+    if not spec.pretrained or padded_rows(rows, 1) > text.vocab_size:
+        text.vocab_size = padded_rows(rows, spec.model.pad_vocabulary_to)
+    if spec.model.sliding_window and spec.model.sliding_window < spec.sequence_length:
+        _set_sliding_window(text, spec.model.sliding_window)
+    return config
+
+
+def stored_values(folder: str) -> dict[str, Any]:
+    if not Path(folder, "config.json").is_file():
+        raise UserError(f"model.pretrained: {folder} has no config.json, so it is not a transformers model")
+    return PreTrainedConfig.get_config_dict(folder)[0]
+
+
+def padded_rows(rows: Any, multiple: int) -> int:
+    if not isinstance(rows, int) or rows < 1:
+        raise UserError(f"model.settings.vocab_size: must be a positive whole number, not {rows!r}")
+    return -(-rows // multiple) * multiple
+
+
+def suggestion(word: str, known: Iterable[str]) -> str:
+    matches = difflib.get_close_matches(word, sorted(known), n=1)
+    return f" Did you mean {matches[0]}?" if matches else ""
+
+
+def _config_class(model_type: str, spec: EngineSpec) -> Any:
+    if model_type not in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES:
+        key = "model.pretrained" if spec.pretrained else "model.architecture"
+        hint = suggestion(model_type, MODEL_FOR_CAUSAL_LM_MAPPING_NAMES)
+        raise UserError(f"{key}: transformers has no causal language model of type {model_type}.{hint}")
+    return CONFIG_MAPPING[model_type]
+
+
+def _refuse_unknown_keys(settings: dict[str, Any], config_class: Any) -> None:
+    """A config would store a mistyped key without a word, and build the default model."""
+    if not settings:
+        return
+    default = config_class()
+    known = {*default.to_dict(), *default.attribute_map}
+    if "rope_parameters" in known:
+        known |= {*ROPE_SHORTHANDS, "rope_scaling"}
+    for key in settings:
+        if key not in known:
+            raise UserError(f"model.settings.{key}: {default.model_type} has no such setting.{suggestion(key, known)}")
+
+
+def _set_sliding_window(config: PreTrainedConfig, window: int) -> None:
+    if not hasattr(type(config)(), "sliding_window"):
+        raise UserError(f"model.sliding_window: {config.model_type} has no sliding-window attention")
+    config.sliding_window = window
+    if hasattr(config, "use_sliding_window"):
+        config.use_sliding_window = True
+    # A model that alternates between local and global blocks keeps its pattern.
+    if set(getattr(config, "layer_types", None) or []) == {"full_attention"}:
+        config.layer_types = ["sliding_attention"] * len(config.layer_types)
