@@ -30,6 +30,9 @@ class Piece(BaseModel, frozen=True):
     def size(self) -> int:
         return sum(extent.stop - extent.start for extent in self.extents)
 
+    def paths(self) -> list[str]:
+        return [extent.file.path for extent in self.extents]
+
     def identity(self) -> list[Any]:
         return [[each.file.sha256, each.format, each.compression, each.start, each.stop] for each in self.extents]
 

@@ -11,7 +11,7 @@ from pydantic import BaseModel
 
 from training.errors import UserError
 
-PIPELINE_FILE = "samerun_pipeline.json"
+PIPELINE_FILE = "samerun_tokenizer.json"
 
 
 class Pipeline(BaseModel, frozen=True):
