@@ -10,7 +10,7 @@ from tokenizers import Tokenizer, models
 from torch.distributed.tensor import DTensor
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
-from training.data.loading.batches import MicroBatch
+from training.data.loading.samples import MicroBatch
 from training.engine.backends import resolve_backends
 from training.engine.engine import Engine
 from training.engine.spec import EngineSpec

@@ -4,12 +4,13 @@ import math
 from collections.abc import Callable
 from contextlib import nullcontext
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from training.data.loading.samples import MicroBatch
 from training.engine.backends import warn_once
 from training.engine.block_transforms import compile_block, compiled_length, recompute_in_backward
 from training.engine.flops import flops_per_token
@@ -31,9 +32,6 @@ from training.model.structure import blocks_of, count_parameters, saved_weights,
 from training.optim.gradient_norm import order_free_norm, plain_norm
 from training.optim.loss_scaler import LossScaler
 from training.optim.sharded import ShardedOptimizer, StoredTensors
-
-if TYPE_CHECKING:
-    from training.data.loading.batches import MicroBatch
 
 
 @dataclass(frozen=True)
@@ -83,7 +81,7 @@ class Engine:
     def step(
         self,
         step: int,
-        batches: list["MicroBatch"],
+        batches: list[MicroBatch],
         supervised_tokens: int,
         lr: float,
         flag: int = 0,
@@ -110,7 +108,7 @@ class Engine:
         return StepResult(loss / tokens, norm if math.isfinite(norm) else math.inf, flag, finite)
 
     @torch.no_grad()
-    def loss_sum(self, batch: "MicroBatch | None") -> float:
+    def loss_sum(self, batch: MicroBatch | None) -> float:
         """The summed loss of this rank's batch, in eval mode. A rank without a batch passes None."""
         with self._uncompiled():
             _, loss = self._objective.eval()(
@@ -135,7 +133,7 @@ class Engine:
         """Has rows for gradients only when called from `before_update`."""
         return measure_norms(self.module, self._sharding.group)
 
-    def _accumulate_gradients(self, step: int, batches: list["MicroBatch"], factor: float) -> Tensor:
+    def _accumulate_gradients(self, step: int, batches: list[MicroBatch], factor: float) -> Tensor:
         """Returns the summed loss of each micro-batch of the global batch, with zeros for those of other ranks."""
         if len(batches) != len(self.micro_batches()):
             raise ValueError(f"expected {len(self.micro_batches())} micro-batches, got {len(batches)}")
@@ -157,7 +155,7 @@ class Engine:
         return losses
 
     def _agree(self, losses: Tensor, flag: int) -> tuple[float, float, int]:
-        """The summed loss, the gradient norm and the largest flag, over all ranks. The step's one wait for the device."""
+        """The summed loss, gradient norm and largest flag of all ranks. This is a step's one wait for the device."""
         norm = (order_free_norm if self.spec.exact else plain_norm)(self._optimizer.gradients(), self._sharding.group)
         flags = losses.new_zeros(self._ranks)
         flags[self._rank].fill_(flag)
@@ -166,7 +164,7 @@ class Engine:
         *values, grad_norm = torch.cat([shared, norm[None]]).tolist()
         return sum(values[: len(losses)]), grad_norm, int(max(values[len(losses) :]))
 
-    def _training_inputs(self, batch: "MicroBatch | None") -> Inputs:
+    def _training_inputs(self, batch: MicroBatch | None) -> Inputs:
         if not self.backends.compile:
             return idle_inputs(self.device) if batch is None else to_device(batch, self.device)
         if batch is None:

@@ -4,9 +4,6 @@ transformers' own paths build an L x L mask for packed documents, and wait for t
 one. These take the documents' lengths from the host instead. Models that need a mask stay on transformers' paths.
 """
 
-import inspect
-import re
-import sys
 from typing import Any
 
 import torch
@@ -33,13 +30,6 @@ def supported_backends(config: Any) -> list[str]:
     return [name for name, works in supported.items() if works]
 
 
-def can_isolate_documents(config: Any) -> bool:
-    """Whether the model derives its mask from position ids, and mixes tokens through attention alone."""
-    source = inspect.getsource(sys.modules[model_class(config).__module__])
-    passes_positions = re.search(r"(create_causal_mask\(|mask_kwargs = \{)[^)}]*position_ids", source)
-    return bool(passes_positions) and _has_plain_layers(config)
-
-
 def stock_implementation(backend: str) -> str:
     """What a model is built with, before `use_mask_free_attention`."""
     return "eager" if backend == "flash" else backend
@@ -55,16 +45,16 @@ def is_mask_free(config: Any) -> bool:
     return config._attn_implementation in MASK_FREE_NAMES.values()
 
 
-def _has_plain_layers(config: Any) -> bool:
+def has_plain_layers(config: Any) -> bool:
     layer_types = getattr(config.get_text_config(), "layer_types", None) or []
-    return not model_class(config)._is_stateful and set(layer_types) <= PLAIN_LAYERS
+    return set(layer_types) <= PLAIN_LAYERS
 
 
 def _works_without_mask(config: Any) -> bool:
     network = model_class(config)
     # A model without SDPA support has something beyond plain attention, such as sinks.
     flags = network._supports_attention_backend and network._supports_flash_attn and network._supports_sdpa
-    return flags and _has_plain_layers(config) and config.get_text_config() is config
+    return flags and has_plain_layers(config) and config.get_text_config() is config
 
 
 def _sdpa(

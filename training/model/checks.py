@@ -8,8 +8,9 @@ from torch import nn
 from training.engine.spec import EngineSpec
 from training.errors import UserError
 from training.model.adapters import require
-from training.model.attention import can_isolate_documents, supported_backends
+from training.model.attention import supported_backends
 from training.model.config import is_user_model
+from training.model.isolation import can_isolate_documents
 from training.model.structure import blocks_of, trainable
 
 
@@ -43,7 +44,7 @@ def _check_attention(spec: EngineSpec, config: Any) -> None:
         raise UserError(
             f"model.attention: {config.model_type} cannot use {spec.model.attention}, only {' or '.join(supported)}"
         )
-    if spec.isolate_documents and not can_isolate_documents(config):
+    if spec.isolate_documents and not can_isolate_documents(spec):
         raise UserError(
             f"data.isolate_documents: {config.model_type} cannot keep packed documents apart. "
             "Turn it off, or use `data.batching: padding`"

@@ -1,16 +1,12 @@
 """Moves a micro-batch to the device. Whatever decides a shape is worked out on the host, so no step waits for it."""
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
 from torch import Tensor
 
-if TYPE_CHECKING:
-    from training.data.loading.batches import MicroBatch
-
-NO_LOSS = -100
+from training.data.loading.samples import NO_LOSS, MicroBatch
 
 
 @dataclass(frozen=True)
@@ -32,7 +28,7 @@ class Inputs:
     documents: Documents | None = None
 
 
-def to_device(batch: "MicroBatch", device: torch.device, length: int | None = None) -> Inputs:
+def to_device(batch: MicroBatch, device: torch.device, length: int | None = None) -> Inputs:
     """With `length`, rows are padded on the right to that many tokens."""
     padding = ((0, 0), (0, (length or batch.input_ids.shape[1]) - batch.input_ids.shape[1]))
     targets = np.pad(batch.targets, padding, constant_values=NO_LOSS).ravel()

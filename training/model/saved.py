@@ -2,7 +2,7 @@
 
 import shutil
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 from weakref import WeakKeyDictionary
 
 import torch
@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from transformers import AutoTokenizer, GenerationConfig
 from transformers.utils.logging import disable_progress_bar
 
+from training.data.loading.samples import MicroBatch
 from training.engine.spec import EngineSpec
 from training.errors import UserError
 from training.model.attention import supported_backends
@@ -24,9 +25,6 @@ from training.model.precision import COMPUTE_DTYPE, cast
 from training.model.structure import count_parameters, saved_weights, trainable
 from training.optim.choices import check_optimizer, state_bytes
 from training.store.files import write_json
-
-if TYPE_CHECKING:
-    from training.data.loading.batches import MicroBatch
 
 _probed_heads: WeakKeyDictionary[nn.Module, LogitTransform | None] = WeakKeyDictionary()
 
@@ -59,7 +57,7 @@ def load_model(spec: EngineSpec, weights: dict[str, Tensor], device: torch.devic
 
 
 @torch.no_grad()
-def loss_sum(model: nn.Module, batch: "MicroBatch", precision: str) -> float:
+def loss_sum(model: nn.Module, batch: MicroBatch, precision: str) -> float:
     """The loss summed over the batch's supervised tokens, for a model that `load_model` gave in this precision."""
     parameter = next(parameter for parameter in model.parameters() if parameter.is_floating_point())
     if parameter.dtype != COMPUTE_DTYPE[precision]:
