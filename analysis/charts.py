@@ -42,6 +42,9 @@ class Chart:
     """The swept setting on the x axis; None where that is the step."""
     scale: Literal["linear", "log", "category"] = "linear"
     ticks: list[Any] = field(default_factory=list)
+    tick_labels: list[str] = field(default_factory=list)
+    ceiling: bool = False
+    """Whether a diverged run leaves the frame at the top, instead of flattening the others."""
 
 
 def make_charts(experiment: Experiment) -> list[Chart]:
@@ -63,6 +66,7 @@ def make_charts(experiment: Experiment) -> list[Chart]:
     ]
     for chart in charts:
         chart.lines = [line for line in chart.lines if len(line.curve)]
+        chart.ceiling = chart.section in ("loss", "sources") or chart.name.endswith("_norm")
     return [chart for chart in charts if chart.lines]
 
 
@@ -116,7 +120,10 @@ def _against_settings(experiment: Experiment, validation: dict[str, pd.Series]) 
             losses = pd.Series([final[name] for name in names], [values[name] for name in names])
             by_value = losses.groupby(level=0, sort=scale != "category")
             lines.append(Line(study.shared_name(group) or "all runs", names, by_value.mean(), spread=by_value.std()))
-        yield Chart(f"sweep_{number}", "sweeps", title, lines, key, scale, list(dict.fromkeys(values.values())))
+        states = pd.Series([run.state for run in experiment.runs], list(values.values()))
+        ticks = list(dict.fromkeys(values.values()))
+        labels = [f"{tick} (diverged)" if (states.loc[[tick]] == "diverged").all() else str(tick) for tick in ticks]
+        yield Chart(f"sweep_{number}", "sweeps", title, lines, key, scale, ticks, labels)
 
 
 def _scale(values: list[Any]) -> Literal["linear", "log", "category"]:

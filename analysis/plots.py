@@ -24,7 +24,6 @@ STYLE: dict = {
     "axes.linewidth": 0.6,
     "axes.grid": True,
     "axes.formatter.limits": (-3, 5),
-    "axes.formatter.use_mathtext": True,
     "grid.color": "#e6e6e6",
     "grid.linewidth": 0.5,
     "lines.linewidth": 1.1,
@@ -82,18 +81,20 @@ def draw_chart(axes: Axes, chart: Chart, runs: list[Run]) -> dict[str, mpl.artis
     colours = study.colours(runs)
     diverged = {run.name for run in runs if run.state == "diverged"}
     handles = {}
-    for line in sorted(chart.lines, key=lambda line: line.runs[0] in diverged):
-        if line.runs[0] in diverged and handles and chart.name != "learning_rate":
-            axes.set_ylim(axes.get_ylim())  # A diverged run leaves the frame instead of flattening the others.
+    for line in chart.lines:
         label = _literal(line.label) + (" (diverged)" if line.runs[0] in diverged else "")
         handles[label] = _draw_line(axes, chart, line, colours[line.runs[0]])
+    healthy = [line.curve.max() for line in chart.lines if line.runs[0] not in diverged]
+    lowest = min(line.curve.min() for line in chart.lines)
+    if chart.ceiling and 0 < len(healthy) < len(chart.lines) and (margin := 0.05 * (max(healthy) - lowest)):
+        axes.set_ylim(lowest - margin, max(healthy) + margin)
     axes.set(xlabel=_literal(chart.setting or "Step"), ylabel=_literal(chart.title))
     if chart.setting is None:
         axes.xaxis.set(major_locator=MaxNLocator(5, integer=True), major_formatter=EngFormatter(sep=""))
         return handles
     axes.set_xscale("log" if chart.scale == "log" else "linear")
     positions = range(len(chart.ticks)) if chart.scale == "category" else chart.ticks
-    axes.set_xticks(positions, [_literal(str(tick)) for tick in chart.ticks])
+    axes.set_xticks(positions, [_literal(label) for label in chart.tick_labels])
     axes.minorticks_off()
     return handles
 

@@ -74,7 +74,7 @@ function layout(xaxis, yaxis, rest = {}) {
     hovermode: "closest",
     hoverlabel: { bgcolor: "white", font: { color: "#1c2430" } },
     showlegend: false,
-    legend: { orientation: "h", x: 0, y: 1, yanchor: "bottom" },
+    legend: { orientation: "h", x: 0, y: 1, traceorder: "normal", yanchor: "bottom" },
     xaxis: { ...axis, ...xaxis },
     yaxis: { ...axis, ...yaxis },
     ...rest,
@@ -109,7 +109,7 @@ function curveTraces(line, view) {
 
 function interruptionTraces(lines, view) {
   const ends = (line) => runs.get(line.runs[0]).interruptions;
-  const labelled = lines.flatMap(ends).length <= 6;
+  const labelled = lines.length === 1 && ends(lines[0]).length <= 6;
   return lines.filter((line) => ends(line).length).map((line) => {
     const run = runs.get(line.runs[0]);
     const steps = ends(line).map((end) => end.step ?? 0);
@@ -129,8 +129,8 @@ function interruptionTraces(lines, view) {
 function healthyRange(lines, log) {
   const healthy = lines.filter((line) => !runs.get(line.runs[0]).diverged);
   if (!healthy.length || healthy.length === lines.length) return {};
-  const values = healthy.flatMap((line) => line.y).map((y) => (log ? Math.log10(y) : y)).filter(Number.isFinite);
-  const [low, high] = [lowest(values), highest(values)];
+  const values = (some) => some.flatMap((line) => line.y).map((y) => (log ? Math.log10(y) : y)).filter(Number.isFinite);
+  const [low, high] = [lowest(values(lines)), highest(values(healthy))];
   return high > low ? { range: [low - 0.05 * (high - low), high + 0.05 * (high - low)] } : {};
 }
 
@@ -141,7 +141,7 @@ function drawCurves(chart, lines, view) {
   const xaxis = { title: { text: AXES[view.axis].title }, ...scale(view.logX) };
   if (view.axis === "flops") xaxis.exponentformat = "power";
   const own = { learning_rate: { exponentformat: "e" }, mfu: { tickformat: ".1~%" }, throughput: { rangemode: "tozero" } };
-  const range = ["learning_rate", "throughput"].includes(chart.name) ? {} : healthyRange(lines, view.logY);
+  const range = chart.ceiling ? healthyRange(lines, view.logY) : {};
   const yaxis = { ...scale(view.logY), ...range, ...own[chart.name] };
   // The zoom stays until the axes change their meaning.
   const uirevision = [view.axis, view.logX, view.logY].join();
@@ -159,7 +159,8 @@ function drawSweep(chart, lines, view) {
     title: { text: literal(chart.setting) },
     type: chart.scale === "log" ? "log" : "linear",
     tickvals: place(chart.ticks),
-    ticktext: chart.ticks.map(literal),
+    ticktext: chart.tick_labels.map(literal),
+    autorangeoptions: { include: place(chart.ticks) },
   };
   const rest = { showlegend: lines.length > 1 };
   Plotly.react(chart.name, traces, layout(xaxis, { type: view.logY ? "log" : "linear" }, rest), CONFIG);

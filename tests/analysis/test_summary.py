@@ -1,0 +1,149 @@
+import csv
+import json
+import math
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+
+from analysis import curves, study
+from analysis.charts import make_charts
+from analysis.plots import write_plots
+from analysis.results import read_experiment
+from analysis.summary import write_summary
+from tests.analysis.made_up_results import write_experiment, write_grid, write_run
+
+EVALUATIONS = """step,split,source,metric,value
+0,validation,NA,loss,9
+0,validation,NA,tokens,300
+0,validation,2020,loss,9
+0,validation,2020,tokens,100
+1,validation,NA,loss,2
+1,validation,NA,tokens,300
+1,validation,2020,loss,6
+1,validation,2020,tokens,100
+1,validation,task,acc,0.5
+2,validation,NA,loss,4
+2,validation,NA,tokens,300
+2,validation,2020,loss,{last}
+2,validation,2020,tokens,100
+2,test,book,loss,5
+2,test,book,tokens,10
+"""
+
+
+def summary_rows(results):
+    write_summary(read_experiment(results), results / "summary.csv")
+    return list(csv.DictReader((results / "summary.csv").read_text().splitlines()))
+
+
+@pytest.mark.parametrize(("last", "final"), [("2", "3.5"), ("nan", "")])
+def test_figures_worked_out_by_hand(tmp_path, last, final):
+    folder = write_run(tmp_path, "main", steps=2)
+    (folder / "metrics.csv").write_text("step,loss,tokens_seen,mfu\n1,7.5,64,\n2,6.25,128,\n3,6.")
+    (folder / "evaluations.csv").write_text(EVALUATIONS.format(last=last))
+    write_experiment(tmp_path, ["main"], ("optimizer.lr",))
+    assert summary_rows(tmp_path) == [
+        {"run": "main", "state": "finished", "optimizer.lr": "0.0006", "steps": "2", "tokens": "128"}
+        | {"final_loss": "6.25", "final_validation_loss": final, "best_validation_loss": "3.0"}
+        | {"best_validation_step": "1", "test_loss": "5.0", "goodput": str((4 * 1 + 2 * 1) / (4 * 1.5 + 2 * 1))}
+    ]
+
+
+def test_a_pending_run_has_a_row_and_a_formula_stays_text(tmp_path):
+    folder = write_run(tmp_path, "main", steps=0, config={"note": "=1+1", "offset": -1, "mixture": {"a": 1}})
+    (folder / "evaluations.csv").unlink()
+    write_experiment(tmp_path, ["main"], ("note", "offset", "mixture"))
+    [row] = summary_rows(tmp_path)
+    assert (row["note"], row["offset"], json.loads(row["mixture"])) == ("'=1+1", "-1", {"a": 1})
+    assert (row["state"], row["steps"], row["final_loss"], row["goodput"]) == ("pending", "0", "", "")
+
+
+def test_results_of_another_format_are_refused(tmp_path):
+    write_run(tmp_path, "main", format=2)
+    write_experiment(tmp_path, ["main"])
+    with pytest.raises(ValueError, match="has format 2"):
+        read_experiment(tmp_path)
+
+
+def test_thinning_keeps_one_step_spikes_and_both_ends():
+    curve = pd.Series(np.random.default_rng(0).normal(3, 0.1, 800_000), range(1, 800_001))
+    curve[[123_457, 654_321, 700_001, 700_002]] = [9.0, -1.0, math.nan, math.inf]
+    thinned = curves.extremes(curve, 600)
+    assert len(thinned) < 1600
+    assert {1, 123_457, 654_321, 800_000} <= set(thinned.index)
+    assert np.isfinite(thinned).all()
+    assert thinned.equals(curve[thinned.index])
+
+
+def test_bucket_means_lie_on_a_straight_line():
+    means = curves.means(pd.Series(np.arange(1, 10_001) * 2.0, range(1, 10_001)), 100)
+    assert len(means) < 130
+    np.testing.assert_allclose(means, 2 * means.index)
+
+
+def test_seeds_and_sweeps_leave_out_diverged_runs(tmp_path):
+    write_grid(tmp_path)
+    charts = {chart.name: chart for chart in make_charts(read_experiment(tmp_path))}
+    seeds = [pd.read_csv(tmp_path / f"runs/lr=0.001,seed={seed}/metrics.csv").loss for seed in (1, 2)]
+    lines = {line.label: line for line in charts["seeds_loss"].lines}
+    assert set(lines) == {"lr=0.0003", "lr=0.001"}
+    np.testing.assert_allclose(lines["lr=0.001"].curve, np.mean(seeds, axis=0))
+    np.testing.assert_allclose(lines["lr=0.001"].spread, np.std(seeds, axis=0, ddof=1))
+
+    finished = pd.DataFrame(summary_rows(tmp_path)).query("state == 'finished'").set_index("optimizer.lr")
+    expected = finished.final_validation_loss.astype(float).groupby(float).mean()
+    [line] = charts["sweep_0"].lines
+    assert line.curve.to_dict() == pytest.approx(expected.to_dict())
+    assert charts["sweep_0"].tick_labels == ["0.0003", "0.001", "0.1 (diverged)"]
+
+
+def test_only_differing_settings_and_environments_are_pointed_out(tmp_path):
+    write_run(tmp_path, "a", config={"seed": 1, "peft": None, "train": {"steps": 5, "clip_norm": 1}})
+    other = {"packages": {"torch": "2.12.0", "transformers": "5.27.1"}, "hardware": {"device": "cpu", "name": "EPYC"}}
+    write_run(tmp_path, "b", config={"seed": 1, "peft": {"rank": 8}, "train": {"steps": 9, "clip_norm": 1}}, **other)
+    write_run(tmp_path, "c", steps=0, config={"seed": 1, "peft": None, "train": {"steps": 5, "clip_norm": 1}})
+    write_experiment(tmp_path, ["a", "b", "c"])
+    experiment = read_experiment(tmp_path)
+    assert study.differing_settings(experiment) == ["peft", "train.steps"]
+    assert study.notices(experiment.runs) == [
+        "The runs differ in hardware: NVIDIA H100 (a); EPYC (b)",
+        "The runs differ in torch: 2.13.0 (a); 2.12.0 (b)",
+    ]
+
+
+def test_plots_in_three_formats_replace_earlier_ones(tmp_path):
+    label = r"$\broken{$ <b>"  # An error, if Matplotlib took it for a formula.
+    write_run(tmp_path, "_a", config={"note": label})
+    write_run(tmp_path, "b", state="diverged", config={"note": "plain"})
+    write_experiment(tmp_path, ["_a", "b"], ("note",))
+    (tmp_path / "plots").mkdir()
+    for name in ("seeds.png", "mine.png"):
+        (tmp_path / "plots" / name).touch()
+    write_plots(tmp_path)
+    for name in (
+        "loss",
+        "validation_loss",
+        "learning_rate",
+        "gradient_norm",
+        "throughput",
+        "sources",
+        "tasks",
+        "sweeps",
+    ):
+        for extension, start in {"svg": b"<?xml", "png": b"\x89PNG", "pdf": b"%PDF"}.items():
+            assert (tmp_path / "plots" / f"{name}.{extension}").read_bytes().startswith(start)
+    assert "<!-- _a -->" in (tmp_path / "plots/loss.svg").read_text()
+    assert [(tmp_path / name).exists() for name in ("summary.csv", "plots/mine.png", "plots/seeds.png")] == [
+        True,
+        True,
+        False,
+    ]
+
+
+def test_analysis_imports_neither_torch_nor_training():
+    check = "import sys, analysis.plots, analysis.report; assert not {'torch', 'training'} & set(sys.modules)"
+    subprocess.run([sys.executable, "-c", check], check=True, cwd=Path(__file__).parents[2])
