@@ -65,12 +65,13 @@ def check_first_step(outcomes, key, folder, batch):
             objective = objective + model.config.router_aux_loss_coef * auxiliary * tiny.supervised(part)
     (objective / tokens).backward()
     gradients = {name: parameter.grad for name, parameter in model.named_parameters()}
+    norm = torch.nn.utils.get_total_norm(gradients.values()).item()
     for ranks in (1, 2):
         outcome = outcomes[ranks][0][key]
         assert outcome["fused"] is not None
         assert outcome["evaluated"] == pytest.approx(loss_sum.item(), rel=1e-6)
         assert outcome["result"].loss == pytest.approx(loss_sum.item() / tokens, rel=1e-6)
-        assert outcome["result"].grad_norm == pytest.approx(torch.nn.utils.get_total_norm(gradients.values()), rel=1e-5)
+        assert outcome["result"].grad_norm == pytest.approx(norm, rel=1e-5)
         torch.testing.assert_close(outcome["gradients"], gradients, rtol=1e-4, atol=5e-7)
     assert outcomes[2][1][key]["evaluated"] == 0
 

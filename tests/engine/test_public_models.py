@@ -1,0 +1,33 @@
+"""Real pretrained models start from the loss that plain transformers gives."""
+
+import numpy as np
+import pytest
+import torch
+from huggingface_hub import snapshot_download
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+from tests.engine import tiny
+from tests.ranks import on_ranks
+from training.data.loading.samples import MicroBatch
+
+TEXT = "The river rises in the hills to the north, and flows through three towns before it reaches the sea."
+
+
+def first_loss(spec, batch):
+    return tiny.start(spec).loss_sum(batch)
+
+
+@pytest.mark.hub
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M", "EleutherAI/pythia-70m"])
+def test_step_zero_loss(name):
+    folder = snapshot_download(
+        name, allow_patterns=["*.json", "merges.txt", "model.safetensors"], ignore_patterns="*/*"
+    )
+    tokens = np.array([AutoTokenizer.from_pretrained(folder)(TEXT).input_ids])
+    batch = MicroBatch(tokens[:, :-1], tokens[:, 1:], None)
+    with torch.no_grad():
+        expected = tiny.plain_loss_sum(AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32), batch).item()
+    spec = tiny.make_spec(folder, pretrained=folder, sequence_length=64)
+    for ranks in (1, 2):
+        assert on_ranks(ranks, first_loss, spec, batch) == [pytest.approx(expected, rel=1e-5)] * ranks

@@ -1,0 +1,130 @@
+"""The corners of a step: overflow, divergence, idle ranks, randomness, communication and compilation."""
+
+import math
+from collections import Counter
+
+import pytest
+import torch
+import torch.distributed as dist
+
+from tests.engine import tiny
+from tests.ranks import on_ranks
+from training.errors import UserError
+from training.optim.sharded import local
+
+
+def overflow_then_resume(tokenizer, folder):
+    spec = tiny.make_spec(tokenizer, train={"precision": "fp16-mixed"})
+    engine, batch = tiny.start(spec), tiny.global_batch(0)
+    before = tiny.digest(engine.weights())
+    # Claiming that there is one token makes the scaled gradients too large for fp16.
+    skipped = engine.step(0, [tiny.rows_of(batch, *part) for part in engine.micro_batches()], 1, tiny.LR)
+    assert (skipped.finite, skipped.grad_norm, tiny.digest(engine.weights())) == (True, math.inf, before)
+    result, gradients = tiny.step_with_gradients(engine, 1)
+    expected, expected_gradients = tiny.step_with_gradients(tiny.start(tiny.make_spec(tokenizer)), 1)
+    assert result.grad_norm == pytest.approx(expected.grad_norm, rel=2e-3)
+    torch.testing.assert_close(gradients, expected_gradients, rtol=0, atol=1e-3)
+    tiny.save(engine, folder)
+    state = tiny.resume(spec, folder).optimizer_state()
+    assert (state["loss_scaler/scale"], state["loss_scaler/good_steps"], state["model.norm.weight/step"]) == (
+        2**15,
+        1,
+        1,
+    )
+
+
+def test_fp16_skips_an_overflow_and_its_scaler_survives_a_resume(tokenizer, tmp_path):
+    on_ranks(2, overflow_then_resume, tokenizer, tmp_path)
+
+
+def diverge(tokenizer):
+    for determinism in ("exact", "fast"):
+        engine = tiny.start(tiny.make_spec(tokenizer, train={"determinism": determinism}))
+        norm, before = engine.module.model.norm.weight, tiny.digest(engine.weights())
+
+        def spoil_one_gradient(norm=norm):
+            local(norm.grad)[: dist.get_rank()] = math.nan
+
+        result = tiny.take_step(engine, 0, before_update=spoil_one_gradient)
+        assert math.isfinite(result.loss) and not result.finite and tiny.digest(engine.weights()) == before
+        local(norm)[0] = math.inf
+        result = tiny.take_step(engine, 1)
+        assert not math.isfinite(result.loss) and not result.finite
+
+
+def test_all_ranks_see_a_divergence_and_keep_their_weights(tokenizer):
+    on_ranks(2, diverge, tokenizer)
+
+
+def split_batches(tokenizer):
+    with pytest.raises(UserError, match="1 micro-batches for 2 ranks"):
+        tiny.start(tiny.make_spec(tokenizer, train={"micro_batch_size": 8}))
+    engine = tiny.start(tiny.make_spec(tokenizer, train={"global_batch_size": 6}))
+    batch = tiny.global_batch(0)
+    batch.targets[:] = -100
+    rows = []
+    result = tiny.take_step(engine, 0, batch, before_update=lambda: rows.extend(engine.norms()))
+    assert (result.loss, result.grad_norm, result.finite) == (0, 0, True)
+    assert [row["l1"] for row in rows if row["tensor"] == "gradient"] == [0] * len(engine.weights())
+    return engine.micro_batches()
+
+
+def test_uneven_rounds_and_a_batch_without_targets(tokenizer):
+    assert on_ranks(2, split_batches, tokenizer) == [[(0, 2), (4, 2)], [(2, 2)]]
+
+
+def losses_under_dropout(tokenizer):
+    engine, batch = tiny.start(tiny.make_spec(tokenizer, "gpt2")), tiny.global_batch(0)
+    other = tiny.start(tiny.make_spec(tokenizer, "gpt2", seed=8))
+    assert tiny.digest(engine.weights()) != tiny.digest(other.weights())
+    assert engine.loss_sum(batch) == engine.loss_sum(batch)
+    return [tiny.take_step(engine, step, batch, lr=0.0).loss for step in (1, 2, 1)]
+
+
+def test_dropout_is_a_function_of_the_step(tokenizer):
+    first, second, first_again = on_ranks(1, losses_under_dropout, tokenizer)[0]
+    assert first == first_again != second
+
+
+def count_work(tokenizer, choices):
+    counts = []
+    for train in choices:
+        engine = tiny.start(tiny.make_spec(tokenizer, train=train))
+        with torch.profiler.profile() as profile:
+            tiny.take_step(engine, 0)
+        counts.append(Counter(event.name.split(" ")[0] for event in profile.events()))
+    return counts
+
+
+def test_accumulation_gathers_and_reduces_no_more_than_it_must(tokenizer):
+    # Two rounds, and three units: two blocks and the root.
+    choices = [{"sharding": sharding} for sharding in ("full", "grad_op", "none")]
+    counts = on_ranks(2, count_work, tokenizer, choices)[0]
+    assert [count["FSDP::all_gather"] for count in counts] == [1 + 2 * 3, 3, 0]
+    assert [count["FSDP::post_backward_reduce"] for count in counts] == [6, 6, 3]
+
+
+def test_activation_checkpointing_recomputes_and_selective_keeps_the_products(tokenizer):
+    choices = [{"activation_checkpointing": choice} for choice in (False, "selective", True)]
+    plain, selective, full = on_ranks(1, count_work, tokenizer, choices)[0]
+    assert plain["aten::silu"] < min(selective["aten::silu"], full["aten::silu"])
+    assert plain["aten::mm"] < full["aten::mm"]
+
+
+def compiled_and_plain(tokenizer):
+    outcomes = []
+    for compiled in (True, False):
+        spec = tiny.make_spec(
+            tokenizer, train={"compile": compiled, "activation_checkpointing": True}, sequence_length=16
+        )
+        engine = tiny.start(spec)
+        outcomes.append(tiny.step_with_gradients(engine, 1, batch=tiny.global_batch(1, length=11)))
+    return outcomes, torch._dynamo.utils.counters["stats"]["unique_graphs"]
+
+
+@pytest.mark.slow
+def test_compiled_blocks_agree_with_plain_ones(tokenizer):
+    ((result, gradients), (expected, expected_gradients)), graphs = on_ranks(2, compiled_and_plain, tokenizer)[0]
+    assert graphs == 1  # all blocks share it
+    assert result.loss == pytest.approx(expected.loss, rel=1e-6)
+    torch.testing.assert_close(gradients, expected_gradients, rtol=1e-4, atol=5e-7)
