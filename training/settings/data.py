@@ -162,27 +162,27 @@ class Data(Section):
     sources: Annotated[dict[Name, Source], Field(min_length=1)]
     """The sources, by name."""
 
-    mixture: dict[str, NonNegative] | list[str] = []
+    mixture: dict[str, NonNegative] | list[str] = Field(default=[])
     """Weights of the training sources, as shares of samples; a list, to share by size; or Megatron's
     `"WEIGHT PREFIX WEIGHT PREFIX"`. Default: every source that is not named in `validation` or `test`."""
 
     holdout: Share = 0
     """Share of each training source's documents, chosen by their hash, that is validated on and never trained on."""
 
-    validation: list[str] = []
+    validation: list[str] = Field(default=[])
     """Sources to validate on, each reported apart; or Megatron prefixes in one string."""
 
-    test: list[str] = []
+    test: list[str] = Field(default=[])
     """Sources to evaluate the final model on; or Megatron prefixes in one string."""
 
-    skip_steps: list[Count | tuple[Count, Count]] = []
+    skip_steps: list[Count | tuple[Count, Count]] = Field(default=[])
     """Batches to leave out, singly or as `[first, last]`, numbered as the steps of the run without skips."""
 
     piece_bytes: Count = 256_000_000
     """Bytes of input per tokenization piece. It does not change the tokens."""
 
     # Filled in from a Megatron string, and kept so that the check can warn.
-    repeated_prefixes: SkipJsonSchema[list[str]] = []
+    repeated_prefixes: SkipJsonSchema[list[str]] = Field(default=[])
     """Megatron prefixes that `mixture` lists more than once."""
 
     @model_validator(mode="before")

@@ -10,6 +10,8 @@ import numpy as np
 from training.data.tokenizing.layout import INDEX_HEADER, INDEX_MAGIC, TOKEN_TYPES
 from training.errors import UserError
 
+SEARCH_BLOCK = 2048
+
 
 class FileArray:
     """An array that stays in its file."""
@@ -19,24 +21,24 @@ class FileArray:
         self.end = offset + length * self.dtype.itemsize
 
     def read(self, start: int, stop: int) -> np.ndarray:
-        with open(self.path, "rb", buffering=0) as file:  # noqa: PTH123
-            return np.frombuffer(self._bytes(file, start, (stop - start) * self.dtype.itemsize), self.dtype)
+        size = (stop - start) * self.dtype.itemsize
+        descriptor = os.open(self.path, os.O_RDONLY)  # Not kept open: a corpus has more files than a process may hold.
+        try:
+            data = os.pread(descriptor, size, self.offset + start * self.dtype.itemsize)
+        finally:
+            os.close(descriptor)
+        if len(data) < size:
+            raise UserError(f"{self.path} ends early: it is truncated, or has changed since the run began")
+        return np.frombuffer(data, self.dtype)
 
     def item(self, index: int) -> int:
         return int(self.read(index, index + 1)[0])
 
     def count_below(self, value: int) -> int:
-        """For an array that is sorted by the unsigned 64-bit number with which each item begins."""
-        with open(self.path, "rb", buffering=0) as file:  # noqa: PTH123
-            return bisect_left(
-                range(self.length), value, key=lambda i: int.from_bytes(self._bytes(file, i, 8), "little")
-            )
-
-    def _bytes(self, file: Any, index: int, size: int) -> bytes:
-        data = os.pread(file.fileno(), size, self.offset + index * self.dtype.itemsize)
-        if len(data) < size:
-            raise UserError(f"{self.path} ends early: it is truncated, or has changed since the run began")
-        return data
+        """For a sorted array. Bisects only down to a block, since a read costs much the same up to that size."""
+        blocks = range(0, self.length, SEARCH_BLOCK)
+        start = max(bisect_left(blocks, value, key=self.item) - 1, 0) * SEARCH_BLOCK
+        return start + int(self.read(start, min(start + SEARCH_BLOCK, self.length)).searchsorted(value))
 
 
 class MegatronFile:

@@ -1,14 +1,14 @@
 """A source's token files, and which of their documents are held out."""
 
 from functools import cached_property
-from pathlib import Path
+from math import isqrt
 
 import numpy as np
+from pydantic_core import from_json
 
 from training.data.loading.megatron import FileArray, MegatronFile
 from training.data.spec import SourceTokens
 from training.data.tokenizing.layout import DOCUMENT, SUMMARY, holdout_limit
-from training.store.files import read_json
 
 # A place in a shard is a pair (document, token). A run of documents is the two places between which it lies.
 DOCUMENTS, TOKENS = 0, 1
@@ -27,10 +27,21 @@ class StoredShard:
         return MegatronFile(self.prefix)
 
     def held_out_size(self, holdout: float) -> tuple[int, int]:
-        count = self.table.count_below(holdout_limit(holdout)) if holdout else 0
-        if count in (0, self.table.length):
-            return self.size if count else (0, 0)
-        return count, int(self.table.read(count, count + 1)["tokens_before"][0])
+        if not holdout:
+            return 0, 0
+        # Hashes are uniform, so the border nearly always lies within the first window around its expected place.
+        total = self.table.length
+        expected, limit = int(holdout * total), np.uint64(holdout_limit(holdout))
+        margin = 3 * isqrt(expected) + 8
+        while True:
+            start, stop = max(expected - margin, 0), min(expected + margin, total)
+            records = self.table.read(start, stop)
+            below = int(records["hash"].searchsorted(limit))
+            if start + below == total:
+                return self.size
+            if (below or not start) and below < len(records):
+                return start + below, int(records["tokens_before"][below])
+            margin *= 4
 
     def held_out_runs(self, count: int) -> np.ndarray:
         records = self.table.read(0, count)
@@ -69,7 +80,5 @@ def open_shards(source: SourceTokens) -> list[Shard]:
 
 
 def read_summary(entry: str) -> dict:
-    summary = read_json(Path(entry, SUMMARY))
-    if summary is None:
-        raise FileNotFoundError(f"the tokens in {entry} are gone from the store")
-    return summary
+    with open(f"{entry}/{SUMMARY}", "rb", buffering=0) as file:  # noqa: PTH123 (a Path costs more than the read)
+        return from_json(file.read())

@@ -13,8 +13,8 @@ from training.data.tokenizing.pipeline import Pipeline
 
 Encoded = tuple[np.ndarray, np.ndarray]  # All ids in a row, and how many belong to each text.
 
-SAMPLES_PER_BATCH = 3
-SAMPLE_CHARACTERS = 1500
+SAMPLES_PER_BATCH = 2
+SAMPLE_CHARACTERS = 1000
 # gigatoken remembers every word that it has seen. Starting afresh now and then bounds its memory.
 RESTART_CHARACTERS = 200_000_000
 AWKWARD_TEXT = " It's  12345\t'll\r\n\x0c e\u0301 \u00e9\u00a0\ufb01 \u4e2d\u6587 \U0001f600\u2028 DON'T\n\n   x=-1 "
@@ -107,7 +107,7 @@ class FastEngine:
 
 @cache
 def _recent_characters() -> np.ndarray:
-    """By code point: whether the engines, which follow different versions of Unicode, may split or normalise it apart."""
+    """By code point: whether the engines, with their different versions of Unicode, may treat it differently."""
 
     def is_recent(character: str) -> bool:
         if unicodedata.ucd_3_2_0.category(character) != "Cn":

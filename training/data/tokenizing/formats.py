@@ -9,6 +9,8 @@ from collections.abc import Callable, Iterable, Iterator
 from itertools import chain, groupby
 from typing import IO, Any
 
+from pydantic_core import from_json
+
 from training.data.pieces import Extent
 from training.data.tokenizing.fields import BadRecord, columns_used, too_large
 from training.data.tokenizing.streams import BLOCK, open_bytes, open_text
@@ -82,9 +84,9 @@ def read_jsonl(extent: Extent, source: Source) -> Records:
             yield number, line
         elif not line.isspace():
             try:
-                yield number, json.loads(line)
-            except json.JSONDecodeError as error:
-                yield number, BadRecord(f"not valid JSON: {error.msg} (column {error.pos + 1})")
+                yield number, from_json(line.rstrip())
+            except ValueError as error:
+                yield number, BadRecord(f"not valid JSON: {re.sub(r'line [0-9]+ ', '', str(error))}")
 
 
 class _JsonValues:

@@ -29,6 +29,10 @@ TEMPLATE_DATE = datetime(2025, 1, 1)
 Span = tuple[int, int]
 
 
+def _common_length(one: str, other: str) -> int:
+    return len(commonprefix([one, other]))  # noqa: RUF071
+
+
 class SupervisedEncoder:
     def __init__(self, folder: Path, pipeline: Pipeline, reference: ReferenceEngine) -> None:
         self.folder, self.pipeline = folder, pipeline
@@ -37,7 +41,7 @@ class SupervisedEncoder:
         spellings = [token.content for token in self.control.get_added_tokens_decoder().values() if token.special]
         self.special = re.compile(f"({'|'.join(map(re.escape, sorted(spellings, key=len, reverse=True))) or '(?!)'})")
         self.end_token = re.compile(rf"\s*{self.special.pattern}")
-        self.eos_text = self.control.id_to_token(pipeline.eos)
+        self.eos_text = str(self.control.id_to_token(pipeline.eos))
 
     def encode(self, content: Any, chat_template: str | None) -> tuple[list[int], list[bool], int]:
         """The ids from BOS to EOS, which of them are learned, and the bytes of text that those stand for."""
@@ -95,10 +99,10 @@ class SupervisedEncoder:
                 raise BadRecord(f"the chat template does not print the content of message {index + 1}")
             if other == text:  # A tool call in place of content: it starts where the model would.
                 other = self._render(messages[:index], template, add_generation_prompt=True)
-                start = stop = len(commonprefix([text, other]))
+                start = stop = _common_length(text, other)
             else:
-                start = len(commonprefix([text, other]))
-                stop = len(text) - len(commonprefix([text[start:][::-1], other[start:][::-1]]))
+                start = _common_length(text, other)
+                stop = len(text) - _common_length(text[start:][::-1], other[start:][::-1])
             end = self.special.search(text, stop) if "tool_calls" in message else self.end_token.match(text, stop)
             spans.append((start, end.end() if end else stop if text[stop:].strip() else len(text)))
         return text, spans

@@ -45,7 +45,7 @@ def train_tokenizer(
     tokenizer.save(str(out / "tokenizer.json"))
     write_json(out / "tokenizer_config.json", {"tokenizer_class": "PreTrainedTokenizerFast", "eos_token": EOS})
     (out / "chat_template.jinja").write_text(CHAT_TEMPLATE, encoding="utf-8")
-    Pipeline.of(tokenizer, bos=None, eos=tokenizer.token_to_id(EOS)).save(out)
+    Pipeline.of(tokenizer, bos=None, eos=tokenizer.get_vocab()[EOS]).save(out)
 
 
 def _sample(sources: list[tuple[Source, list[DataFile]]], holdout: float, sample_bytes: int) -> Iterator[str]:
