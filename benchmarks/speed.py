@@ -234,9 +234,7 @@ def print_table(title: str, contenders: dict[str, Contender], product_rate: floa
     from training.engine.flops import peak_flops
 
     (first_name, first), peak = next(iter(contenders.items())), peak_flops(DEVICE)
-    print(
-        f"\n{title}: {first.flops_per_token / 1e6:.0f} MFLOP per token; matrix products {product_rate / 1e9:,.0f} GFLOP/s"
-    )
+    print(f"\n{title}: {first.flops_per_token / 1e6:.0f} MFLOP per token; products {product_rate / 1e9:,.0f} GFLOP/s")
     print(f"{'':<26}{'tokens/s':>10}{'range':>20}{'peak MiB':>10}{'of products':>13}{'MFU':>6}   {first_name} / this")
     for name, contender in contenders.items():
         rate, spread = median(contender.rates), f"{min(contender.rates):,.0f} - {max(contender.rates):,.0f}"
