@@ -51,15 +51,11 @@ def make_charts(experiment: Experiment) -> list[Chart]:
     """Every chart for which there is something to draw."""
     runs = experiment.runs
     validation = {run.name: run.loss("validation") for run in runs}
-    training = [Line(run.name, [run.name], run.curves["loss"], means=run.mean_loss) for run in runs]
     charts = [
-        Chart("loss", "loss", "Training loss", training),
+        Chart("loss", "loss", "Training loss", _per_step(runs, "loss")),
         Chart("validation_loss", "loss", "Validation loss", _thinned(runs, validation)),
-        *(
-            Chart(name, "training", title, [Line(run.name, [run.name], run.curves[metric]) for run in runs])
-            for metric, (name, title) in TRAINING_CURVES.items()
-        ),
-        _over_seeds("seeds_loss", "Training loss", runs, lambda run: run.mean_loss),
+        *(Chart(name, "training", title, _per_step(runs, metric)) for metric, (name, title) in TRAINING_CURVES.items()),
+        _over_seeds("seeds_loss", "Training loss", runs, lambda run: run.means["loss"]),
         _over_seeds("seeds_validation_loss", "Validation loss", runs, lambda run: validation[run.name]),
         *_per_source(runs),
         *_against_settings(experiment, validation),
@@ -68,6 +64,10 @@ def make_charts(experiment: Experiment) -> list[Chart]:
         chart.lines = [line for line in chart.lines if len(line.curve)]
         chart.ceiling = chart.section in ("loss", "sources") or chart.name.endswith("_norm")
     return [chart for chart in charts if chart.lines]
+
+
+def _per_step(runs: list[Run], metric: str) -> list[Line]:
+    return [Line(run.name, [run.name], run.curves[metric], run.means.get(metric)) for run in runs]
 
 
 def _thinned(runs: list[Run], by_run: dict[str, pd.Series], share: float = 0.5) -> list[Line]:

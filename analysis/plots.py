@@ -4,6 +4,7 @@ import math
 from pathlib import Path
 
 import matplotlib as mpl
+from matplotlib.artist import Artist
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter, MaxNLocator
@@ -30,6 +31,7 @@ STYLE: dict = {
     "lines.markersize": 3,
     "legend.frameon": False,
     "legend.fontsize": 7,
+    "legend.handlelength": 1.4,
     "savefig.dpi": 300,
     "svg.hashsalt": "samerun",
     "pdf.fonttype": 42,  # Publishers refuse Type 3 fonts.
@@ -52,7 +54,7 @@ def write_plots(results: Path) -> None:
             figure = draw_figure(charts, experiment.runs)
             for extension, metadata in FORMATS.items():
                 figure.savefig(folder / f"{name}.{extension}", metadata=metadata)
-                figure.set_layout_engine("none")  # Once is enough, and it takes half the time.
+                figure.set_layout_engine(None)  # Once is enough, and it takes half the time.
 
 
 def draw_figure(charts: list[Chart], runs: list[Run]) -> Figure:
@@ -61,7 +63,7 @@ def draw_figure(charts: list[Chart], runs: list[Run]) -> Figure:
     rows = math.ceil(len(charts) / columns)
     width, height = columns * PANEL_INCHES[0], rows * PANEL_INCHES[1]
     figure = Figure((width, height), layout="constrained")
-    legend = {}
+    legend: dict[str, Artist] = {}
     for number, chart in enumerate(charts, 1):
         axes = figure.add_subplot(rows, columns, number)
         handles = draw_chart(axes, chart, runs)
@@ -70,13 +72,13 @@ def draw_figure(charts: list[Chart], runs: list[Run]) -> Figure:
         elif len(handles) > 1:
             axes.legend(handles.values(), handles)
     if legend and len(runs) > 1:
-        per_row = max(1, int(width / (0.5 + 0.06 * max(map(len, legend)))))
+        per_row = max(1, int(width / (0.35 + 0.052 * max(map(len, legend)))))
         figure.set_figheight(height + 0.15 * math.ceil(len(legend) / per_row))
-        figure.legend(legend.values(), legend, loc="outside lower center", ncols=per_row, columnspacing=1)
+        figure.legend(list(legend.values()), list(legend), loc="outside lower center", ncols=per_row, columnspacing=1)
     return figure
 
 
-def draw_chart(axes: Axes, chart: Chart, runs: list[Run]) -> dict[str, mpl.artist.Artist]:
+def draw_chart(axes: Axes, chart: Chart, runs: list[Run]) -> dict[str, Artist]:
     """Returns the legend's entries."""
     colours = study.colours(runs)
     diverged = {run.name for run in runs if run.state == "diverged"}
@@ -99,10 +101,10 @@ def draw_chart(axes: Axes, chart: Chart, runs: list[Run]) -> dict[str, mpl.artis
     return handles
 
 
-def _draw_line(axes: Axes, chart: Chart, line: Line, colour: str) -> mpl.artist.Artist:
+def _draw_line(axes: Axes, chart: Chart, line: Line, colour: str) -> Artist:
     curve = line.curve
     if line.means is not None and len(line.means) < len(curve):
-        axes.plot(curve, color=colour, alpha=0.2, linewidth=0.5)
+        axes.plot(curve, color=colour, alpha=0.2, linewidth=0.5, zorder=1.8)
         curve = line.means
     x = [chart.ticks.index(value) for value in curve.index] if chart.scale == "category" else curve.index
     if line.spread is not None and chart.setting:

@@ -129,7 +129,7 @@ def _chart_data(chart: Chart) -> dict[str, Any]:
 
 def _line_data(line: Line, categories: bool) -> dict[str, Any]:
     x = list(line.curve.index) if categories else _numbers(line.curve.index, 12)
-    data = {"label": line.label, "runs": line.runs, "x": x, "y": _numbers(line.curve)}
+    data: dict[str, Any] = {"label": line.label, "runs": line.runs, "x": x, "y": _numbers(line.curve)}
     if line.means is not None:
         data["means"] = {"x": _numbers(line.means.index, 12), "y": _numbers(line.means)}
     if line.spread is not None:

@@ -14,7 +14,8 @@ import pyarrow.csv
 from analysis import curves
 
 FORMAT = 1
-CURVES = ("loss", "lr", "grad_norm", "tokens_per_second", "mfu")
+NOISY_CURVES = ("loss", "grad_norm", "tokens_per_second", "mfu")
+CURVES = ("lr", *NOISY_CURVES)
 METRICS = {"step": "int64"} | dict.fromkeys([*CURVES, "tokens_seen", "step_seconds"], "double")
 EVALUATIONS = {"step": "int64", "split": "string", "source": "string", "metric": "string", "value": "double"}
 NORMS = {"step": "int64", "parameter": "string", "tensor": "string", "mean": "double", "l2": "double"}
@@ -30,7 +31,8 @@ class Run:
     buckets: int
     curves: dict[str, pd.Series]
     """The extremes of each of `CURVES`, and of `weight_norm` if it was monitored."""
-    mean_loss: pd.Series
+    means: dict[str, pd.Series]
+    """The bucket means of each of `NOISY_CURVES`."""
     final_loss: float
     clock: pd.DataFrame
     """Tokens and seconds of training so far, by step, from step 0 to the last."""
@@ -97,7 +99,7 @@ def read_run(folder: Path, buckets: int) -> Run:
         manifest=manifest,
         buckets=buckets,
         curves={name: curves.extremes(curve, buckets) for name, curve in full.items()},
-        mean_loss=curves.means(metrics.loss, buckets),
+        means={name: curves.means(metrics[name], buckets) for name in NOISY_CURVES},
         final_loss=last(metrics.loss),
         clock=clock(metrics, buckets),
         evaluations=evaluations.drop_duplicates(["step", "split", "source", "metric"], keep="last"),
@@ -147,7 +149,7 @@ def last(curve: pd.Series) -> float:
 
 
 def flatten(section: dict[str, Any], prefix: str = "") -> dict[str, Any]:
-    flat = {}
+    flat: dict[str, Any] = {}
     for key, value in section.items():
         flat |= flatten(value, f"{prefix}{key}.") if isinstance(value, dict) and value else {f"{prefix}{key}": value}
     return flat

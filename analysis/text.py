@@ -37,17 +37,21 @@ def percent(value: float) -> str:
     return f"{value:.1%}"
 
 
+def _in_thousands(value: float, units: list[str]) -> str:
+    value = float(f"{value:.3g}")
+    power = min(int(math.log10(max(abs(value), 1))) // 3, len(units) - 1)
+    return f"{value / 1000**power:.3g} {units[power]}".strip()
+
+
 @_or_absent
 def compact(value: float) -> str:
     """1234567 as `1.23 M`."""
-    value = float(f"{value:.3g}")
-    power = min(int(math.log10(max(abs(value), 1))) // 3, 5)
-    return f"{value / 1000**power:.3g} {' kMGTP'[power]}".strip()
+    return _in_thousands(value, ["", "k", "M", "B", "T"])
 
 
 @_or_absent
 def size(count: float) -> str:
-    return compact(count) + ("B" if count >= 999.5 else " B")
+    return _in_thousands(count, ["bytes", "kB", "MB", "GB", "TB", "PB"])
 
 
 @_or_absent

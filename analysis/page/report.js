@@ -67,7 +67,7 @@ function currentView() {
 }
 
 function layout(xaxis, yaxis, rest = {}) {
-  const axis = { gridcolor: "#eef0f3", linecolor: "#cfd4dc", zeroline: false, automargin: true, exponentformat: "SI" };
+  const axis = { gridcolor: "#eef0f3", linecolor: "#cfd4dc", zeroline: false, automargin: true, exponentformat: "B" };
   return {
     font: { family: "system-ui, sans-serif", size: 11, color: "#475063" },
     margin: { l: 52, r: 18, t: 14, b: 44 },
@@ -136,6 +136,7 @@ function healthyRange(lines, log) {
 
 function drawCurves(chart, lines, view) {
   const traces = lines.flatMap((line) => curveTraces(line, view));
+  traces.sort((a, b) => (a.opacity ?? 1) - (b.opacity ?? 1)); // No run's noise covers another's mean.
   if (chart.name === "loss" && view.marks) traces.push(...interruptionTraces(lines, view));
   const scale = (log) => ({ type: log ? "log" : "linear" });
   const xaxis = { title: { text: AXES[view.axis].title }, ...scale(view.logX) };

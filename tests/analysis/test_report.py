@@ -17,12 +17,13 @@ def browser():
     if not (chromium := shutil.which("chromium") or shutil.which("chromium-browser")):
         pytest.skip("there is no chromium on PATH")
     with playwright.sync_playwright() as driver:
-        yield driver.chromium.launch(executable_path=chromium)
+        yield driver.chromium.launch(executable_path=chromium, args=["--disable-gpu"])
 
 
 @pytest.fixture
 def open_report(browser, tmp_path):
     page, problems = browser.new_page(viewport={"width": 1360, "height": 900}, offline=True), []
+    page.set_default_timeout(180_000)  # Only against a hang: a busy machine must not fail a test.
     address = (tmp_path / "report.html").as_uri()
     page.on("request", lambda request: request.url == address or problems.append(request.url))
     page.on("console", lambda message: message.type == "error" and problems.append(message.text))
