@@ -15,6 +15,8 @@ from training.store.states import State
 from training.store.trajectory import Trajectory
 
 Split = Literal["validation", "test"]
+WHOLE_MODEL = "whole-model"  # the export that a later stage starts from
+EXPORT_SUMMARY = "samerun.json"  # in an export: its step and the digest of its weights
 
 
 class RunSpec(BaseModel, frozen=True):
@@ -35,6 +37,7 @@ class RunSpec(BaseModel, frozen=True):
     provenance: dict = {}
     code: Path
     """The snapshot of the source that jobs run from."""
+    store: Path
     results: Path
 
     @classmethod

@@ -176,7 +176,9 @@ def _parents_first(listed: dict[str, Document]) -> list[str]:
             where = listed[name].place(("from",))
             raise UserError(f"{where}: from.run: there is no run {parent}; there are {', '.join(listed)}")
     try:
-        return list(TopologicalSorter({name: [parent] if parent else [] for name, parent in parents.items()}).static_order())
+        return list(
+            TopologicalSorter({name: [parent] if parent else [] for name, parent in parents.items()}).static_order()
+        )
     except CycleError as error:
         circle = error.args[1]
         raise UserError(f"{listed[circle[0]].place(('from',))}: from: a circle: {' -> '.join(circle)}") from None

@@ -1,5 +1,6 @@
 """The settings of one run, and of the file that describes one or more of them."""
 
+import math
 from typing import Any, Literal, Self
 
 from pydantic import Field, model_validator
@@ -72,7 +73,9 @@ class Settings(Section):
     def _sections_fit(self) -> Self:
         check_combination(self.model, self.peft, self.train, self.optimizer)
         if self.tokenizer is None and self.model.pretrained is None:
-            raise ValueError("tokenizer: a model from scratch needs one: {pretrained: NAME} or {train: {vocab_size: N}}")
+            raise ValueError(
+                "tokenizer: a model from scratch needs one: {pretrained: NAME} or {train: {vocab_size: N}}"
+            )
         if (self.schedule.min_lr or 0) > self.optimizer.lr:
             raise ValueError(f"schedule.min_lr: {self.schedule.min_lr} is above optimizer.lr ({self.optimizer.lr})")
         if self.export.which == "best" and not self.validates:
@@ -88,6 +91,15 @@ class Settings(Section):
     @property
     def evaluates(self) -> bool:
         return bool(self.validates or self.evaluation.tasks or self.evaluation.generation)
+
+    def last_step(self, start: int, steps_per_epoch: int | None) -> int:
+        """The first limit reached. Epochs and tokens count from `start`, the step taken over from another run."""
+        train, limits = self.train, [self.train.steps]
+        if train.tokens:
+            limits.append(start + math.ceil(train.tokens / (train.global_batch_size * self.data.sequence_length)))
+        if train.epochs and steps_per_epoch:
+            limits.append(start + max(1, round(train.epochs * steps_per_epoch)))
+        return min(filter(None, limits))
 
     def as_written(self) -> dict[str, Any]:
         return self.model_dump(mode="json", by_alias=True)

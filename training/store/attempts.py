@@ -1,6 +1,5 @@
 """The job that trains a run, and its attempts: one for each time that its processes were started."""
 
-import os
 import shutil
 import time
 from dataclasses import dataclass
@@ -82,13 +81,14 @@ class Job:
     def attempts(self) -> list[Attempt]:
         return [Attempt(folder) for folder in sorted((self.folder / "attempts").glob("[0-9]*"))]
 
-    def begin_attempt(self, job_id: str, ranks: int) -> Attempt:
+    def begin_attempt(self, job_id: str, ranks: int, step: int) -> Attempt:
+        """`step` is the one that it is going to resume from."""
         earlier = self.attempts()
         for attempt in earlier:
             attempt.fence()
         attempt = Attempt(self.folder / "attempts" / f"{len(earlier) + 1:05d}")
         attempt.folder.mkdir(parents=True)
         attempt.staging.mkdir()
-        token = self.submission.get("token", str(os.getpid()))
-        attempt.write_note("start", job_id=job_id, ranks=ranks, started=time.time(), token=token)
+        token = self.submission.get("token")
+        attempt.write_note("start", job_id=job_id, ranks=ranks, step=step, started=time.time(), token=token)
         return attempt

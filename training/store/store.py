@@ -29,6 +29,11 @@ class Store:
         except OSError as error:
             raise UserError(f"store: cannot write to {self.root}: {error.strerror}") from None
 
+    @property
+    def lock(self) -> Path:
+        """Held while a plan is frozen, a job submitted or garbage collected."""
+        return self.root / "store.lock"
+
     def entry(self, kind: str, key: str, generation: str) -> Path:
         return self.root / kind / key / generation
 

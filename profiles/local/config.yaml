@@ -1,0 +1,13 @@
+# Everything on this machine, with a process per rank.
+cores: all
+scheduler: greedy
+quiet: [host, reason]
+
+# The store decides what is stale, and samerun has a lock of its own that a kill cannot leave behind.
+rerun-triggers: mtime
+rerun-incomplete: true
+nolock: true
+drop-metadata: true
+
+# One run's failure must not stop the others.
+keep-going: true

@@ -1,0 +1,61 @@
+"""The `samerun` command: what there is to do beside `snakemake`."""
+
+import argparse
+import importlib
+from collections.abc import Sequence
+from pathlib import Path
+
+from training.errors import plain_errors
+
+_EXPERIMENT = argparse.ArgumentParser(add_help=False)
+_EXPERIMENT.add_argument(
+    "--configfile", type=Path, action="append", default=[], metavar="F", help="default: config.yaml"
+)
+_EXPERIMENT.add_argument(
+    "--config", nargs="+", default=[], metavar="KEY=VALUE", help="the overrides given to snakemake"
+)
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="samerun", description="Train with `snakemake --profile local|slurm all`.")
+    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+
+    def add(name: str, summary: str, *, runs: bool = True) -> argparse.ArgumentParser:
+        command = commands.add_parser(name, help=summary, description=summary, parents=[_EXPERIMENT])
+        if runs:
+            command.add_argument("runs", nargs="*", metavar="RUN", help="default: all")
+        return command
+
+    commands.add_parser("init", help="make a folder for experiments").add_argument("folder", type=Path)
+    add("status", "show where each run stands").add_argument("--json", action="store_true")
+    add("stop", "save and stop training").add_argument(
+        "--outdated", action="store_true", help="only jobs whose settings or code have since changed"
+    )
+    pin = add("pin", "keep a step for good")
+    pin.add_argument("--step", type=int, help="default: the newest that is kept")
+    pin.add_argument("--remove", action="store_true", help="take the pin away")
+    gc = add("gc", "list what no experiment in the store needs", runs=False)
+    gc.add_argument("--delete", action="store_true", help="delete it")
+    gc.add_argument("--forget-missing", action="store_true", help="ignore experiments whose results folder is gone")
+    verify = add("verify", "replay steps from a checkpoint and compare the bits")
+    verify.add_argument("--from", dest="first", type=int, metavar="STEP", help="default: the last kept step but one")
+    verify.add_argument("--to", dest="last", type=int, metavar="STEP", help="default: the next saved step")
+    verify.add_argument("--ranks", type=int, help="processes on this machine; default: as in `resources`")
+    verify.add_argument("--against", type=Path, metavar="BUNDLE", help="compare the results with a bundle's instead")
+    add("bundle", "pack what reproduces the results", runs=False).add_argument("-o", "--output", type=Path)
+    add("inspect", "show a step's batch as text").add_argument("--step", type=int, help="default: the first")
+    add("report", "write the results and the report from what there is so far", runs=False)
+    add("prepare", "tokenize and check without Snakemake, and print each run's file for torchrun")
+    commands.add_parser("schema", help="print the settings' JSON schema").add_argument(
+        "--markdown", action="store_true", help="print the reference page instead"
+    )
+    return parser
+
+
+def main(words: Sequence[str] | None = None) -> None:
+    arguments = _parser().parse_args(words)
+    with plain_errors():
+        try:
+            importlib.import_module(f"training.cli.{arguments.command}").main(arguments)
+        except KeyboardInterrupt:
+            raise SystemExit(130) from None

@@ -1,0 +1,31 @@
+"""The experiment and the runs that a command is about."""
+
+from argparse import Namespace
+
+from training.errors import UserError
+from training.launch.devices import settle_devices
+from training.plan.plan import Planner
+from training.settings.document import parse_value
+from training.settings.experiment import load_experiment
+from training.spec import RunSpec
+
+
+def open_planner(arguments: Namespace) -> Planner:
+    if malformed := [word for word in arguments.config if "=" not in word]:
+        raise UserError(f"--config: expected KEY=VALUE, not {malformed[0]}")
+    overrides = {key: parse_value(value) for key, value in (word.split("=", 1) for word in arguments.config)}
+    return Planner(settle_devices(load_experiment(arguments.configfile, overrides), "local", strict=False))
+
+
+def chosen_names(planner: Planner, names: list[str]) -> list[str]:
+    if unknown := [name for name in names if name not in planner.experiment.runs]:
+        raise UserError(f"there is no run {unknown[0]}; there are {', '.join(planner.experiment.runs)}")
+    return names or list(planner.experiment.runs)
+
+
+def chosen_specs(planner: Planner, names: list[str]) -> list[RunSpec]:
+    names = chosen_names(planner, names)
+    specs = [spec for spec in planner.current_specs() if spec.name in names]
+    if not specs:
+        raise UserError("nothing has run with these settings yet; start with snakemake, or `samerun prepare`")
+    return specs

@@ -1,0 +1,57 @@
+"""`samerun gc`: frees what no experiment, live job or pin in the store needs."""
+
+from argparse import Namespace
+from pathlib import Path
+
+from filelock import FileLock
+
+from training.cli.common import open_planner
+from training.launch.jobs import live_jobs, running_spec
+from training.plan.plan import Planner
+from training.store.files import read_json, remove
+from training.store.garbage import find_garbage
+from training.store.retention import read_claims
+
+
+def main(arguments: Namespace) -> None:
+    planner = open_planner(arguments)
+    store = planner.store
+    if not store.root.exists():
+        print("There is no store yet.")
+        return
+    with FileLock(store.lock):  # no plan is frozen and no job submitted meanwhile
+        garbage = {path: _size(path) for path in _garbage(planner, forget_missing=arguments.forget_missing)}
+        for path, size in garbage.items():
+            print(f"{size / 1e6:12,.1f} MB  {store.name_of(path)}")
+            if arguments.delete:
+                remove(path) if path.is_dir() else path.unlink()
+    total = f"{sum(garbage.values()) / 1e6:,.1f} MB"
+    print(f"Freed {total}." if arguments.delete else f"{total} can be freed with `samerun gc --delete`.")
+
+
+def _garbage(planner: Planner, *, forget_missing: bool) -> list[Path]:
+    store, plan = planner.store, planner.plan()
+    used, claims, forgotten = set(plan.entries), [spec.claim for spec in plan.specs], []
+    undecided = not plan.decided
+    for file in store.root.glob("experiments/[!.]*.json"):
+        experiment = read_json(file)
+        if not Path(experiment["results"]).exists() and file != store.registration(planner.results):
+            if forget_missing:
+                forgotten.append(file)
+                continue
+            print(f"{experiment['results']} is gone or not mounted; its runs stay unless you add --forget-missing")
+        used.update(store.root / name for name in experiment["uses"])
+        undecided |= not experiment["decided"]
+    for job in live_jobs(store):
+        spec = running_spec(job, store)
+        plan_folder = (store.root / job.submission["run_file"]).parents[1]
+        inputs = [entry for source in spec.data.sources.values() for entry in source.entries]
+        inputs += filter(None, (spec.engine.tokenizer, spec.engine.pretrained))
+        used.update((spec.code, spec.check, plan_folder, *map(Path, inputs)))
+        for way in (spec.trajectory, *spec.ancestors):
+            used.update(read_claims(way.lineage))
+    return [*forgotten, *find_garbage(store, used, claims, spare_inputs=undecided)]
+
+
+def _size(path: Path) -> int:
+    return sum(file.stat().st_size for file in (path, *path.rglob("*")) if file.is_file())

@@ -1,0 +1,45 @@
+"""`samerun init`: a folder in which the snakemake commands work."""
+
+import shutil
+from argparse import Namespace
+from pathlib import Path
+
+from training.errors import UserError
+from training.plan.code import ASSETS
+
+PROFILES = ("local", "slurm")
+SNAKEFILE = """\
+# samerun's workflow, from the installed package. Rules of your own can follow it.
+import os
+
+if workflow.is_main_process:
+    from training.plan.code import ASSETS
+
+    os.environ["SAMERUN_WORKFLOW"] = str(ASSETS / "workflow" / "Snakefile")
+
+
+include: os.environ["SAMERUN_WORKFLOW"]
+"""
+
+
+def main(arguments: Namespace) -> None:
+    folder: Path = arguments.folder
+    if taken := [name for name in ("workflow", "profiles", *PROFILES) if (folder / name).exists()]:
+        raise UserError(f"{folder / taken[0]} exists already; nothing was changed")
+    try:
+        (folder / "workflow").mkdir(parents=True)
+    except OSError as error:
+        raise UserError(f"{folder}: {error.strerror}") from None
+    (folder / "workflow" / "Snakefile").write_text(SNAKEFILE)
+    copy_profiles(folder)
+    if not (folder / "config.yaml").exists():
+        shutil.copyfile(ASSETS / "config.yaml", folder / "config.yaml")
+    if not (folder / ".gitignore").exists():
+        (folder / ".gitignore").write_text("/store/\n/results/\n/.snakemake/\n")
+    print(f"Made {folder}. In it, edit config.yaml and run: snakemake --profile local all")
+
+
+def copy_profiles(folder: Path) -> None:
+    shutil.copytree(ASSETS / "profiles", folder / "profiles", copy_function=shutil.copyfile)
+    for profile in PROFILES:  # Snakemake does not look inside profiles/
+        (folder / profile).symlink_to(Path("profiles", profile))

@@ -1,0 +1,55 @@
+"""`samerun schema`: the settings model as a JSON schema or as the reference page."""
+
+import json
+from argparse import Namespace
+from typing import Any, Literal, get_args, get_origin
+
+from pydantic.fields import FieldInfo
+
+from training.settings.run import SettingsFile
+from training.settings.validation import settings_tree
+
+INTRODUCTION = """\
+# Settings reference
+
+Written by `samerun schema --markdown`. `samerun schema` prints the same as a JSON schema for your editor.
+
+Later wins: `profiles/slurm/site.yaml`, the file that `extends` names, the file itself, `--config`, a run's overrides,
+the sweep. Sections merge; lists, `data.mixture` and dotted keys replace. Paths are relative to the working folder.
+A settings file is UTF-8 and at most 1 MB, and describes at most 1,000 runs.
+"""
+
+
+def main(arguments: Namespace) -> None:
+    print(reference_page() if arguments.markdown else json.dumps(SettingsFile.model_json_schema(), indent=1))
+
+
+def reference_page() -> str:
+    fields = [(key, field) for key, field in settings_tree(SettingsFile) if key[-1] != "repeated_prefixes"]
+    sections = {key[0]: "" for key, _ in fields if len(key) > 1}
+    tables: dict[str, list[str]] = {"Top level": []} | {name: [] for name in sections}
+    for key, field in fields:
+        meaning = " ".join((field.description or "").split())
+        if key[0] in sections and len(key) == 1:
+            sections[key[0]] = f"{meaning}\n\n"
+            continue
+        choices = ", ".join(f"`{choice}`" for choice in _choices(field.annotation))
+        meaning += f" Choices: {choices}." if choices.count("`") > 2 else ""
+        row = f"| `{'.'.join(key)}` | {_default(field)} | {meaning} |"
+        tables[key[0] if len(key) > 1 else "Top level"].append(row)
+    header = "| Key | Default | Meaning |\n|---|---|---|\n"
+    pages = [f"## {name}\n\n{sections.get(name, '')}{header}" + "\n".join(rows) for name, rows in tables.items()]
+    return "\n\n".join([INTRODUCTION.rstrip(), *pages])
+
+
+def _choices(annotation: Any) -> list[str]:
+    if get_origin(annotation) is Literal:
+        return [choice for choice in get_args(annotation) if isinstance(choice, str)]
+    return [choice for inner in get_args(annotation) for choice in _choices(inner)]
+
+
+def _default(field: FieldInfo) -> str:
+    if field.is_required():
+        return "required"
+    default = field.get_default(call_default_factory=True)
+    return "" if default in (None, [], {}) else f"`{default if isinstance(default, str) else json.dumps(default)}`"

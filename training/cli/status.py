@@ -1,0 +1,46 @@
+"""`samerun status`."""
+
+import json
+import math
+from argparse import Namespace
+from datetime import timedelta
+from typing import Any
+
+from training.cli.common import chosen_names, open_planner
+from training.errors import notify
+from training.launch.jobs import outdated_jobs
+from training.results.status import run_status
+
+COLUMNS = ("run", "state", "step", "steps", "job_id", "loss", "eta_seconds")
+
+
+def main(arguments: Namespace) -> None:
+    planner = open_planner(arguments)
+    specs = {spec.name: spec for spec in planner.current_specs()}
+    rows = []
+    for name in chosen_names(planner, arguments.runs):
+        unplanned = {"run": name, "state": "pending", "step": 0, "steps": planner.experiment.runs[name].train.steps}
+        row = dict.fromkeys((*COLUMNS, "message")) | (run_status(specs[name]) if name in specs else unplanned)
+        rows.append(row | ({} if math.isfinite(row["loss"] or 0) else {"loss": None}))  # JSON has no NaN
+    for notice in outdated_jobs(planner.store, planner.results, list(specs.values())):
+        notify(notice)
+    if arguments.json:
+        print(json.dumps(rows, indent=1))
+        return
+    table = [[*COLUMNS[:-1], "time left"], *([_cell(key, row[key]) for key in COLUMNS] for row in rows)]
+    widths = [max(map(len, column)) for column in zip(*table, strict=True)]
+    for cells in table:
+        print("  ".join(cell.ljust(width) for cell, width in zip(cells, widths, strict=True)).rstrip())
+    for row in rows:
+        if row["message"]:
+            print(f"{row['run']}: {row['message']}")
+    if (report := planner.results / "report.html").exists():
+        print(f"Report: {report}")
+
+
+def _cell(key: str, value: Any) -> str:
+    if value is None:
+        return "-"
+    if key == "eta_seconds":
+        return str(timedelta(seconds=round(value)))
+    return f"{value:.4f}" if key == "loss" else str(value)

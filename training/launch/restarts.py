@@ -1,0 +1,50 @@
+"""Whether a job starts again after an attempt has ended: always with progress, and a few times without."""
+
+import time
+
+from training.spec import RunSpec
+from training.store.attempts import Attempt
+from training.store.files import write_text
+
+FINAL_REASONS = ("finished", "diverged", "stopped")
+# These come back at once, so only an attempt that got somewhere earns another.
+LASTING_FAULTS = ("error", "out of memory", "disk full")
+# The cluster's doing, not the run's. They still have a limit, for a time limit shorter than the start-up.
+NOTICES = ("preempted", "time limit", "interrupted")
+NOTICES_PER_FAULT = 10
+
+
+def conclude(spec: RunSpec, attempt: Attempt, interruption: str | None = None) -> bool:
+    """Records why the attempt ended, and returns whether to restart. `interruption` is what the scheduler knows."""
+    attempt.fence()
+    reason, fault = attempt.note("ending").get("reason"), attempt.first_fault()
+    if reason in ("warned", "terminated"):
+        reason = interruption or "preempted"
+    elif reason is None:
+        stopped = "stopped" if spec.job.stop_request.exists() else None
+        reason = stopped or interruption or fault.get("reason", "crashed")
+    log = str(attempt.log(fault.get("rank", 0)))
+    attempt.write_note(
+        "ending", reason=reason, ended=time.time(), message=fault.get("message"), log=log, concluded=True
+    )
+    return reason not in FINAL_REASONS and may_start(spec)
+
+
+def may_start(spec: RunSpec) -> bool:
+    """False if the job was told to stop or has failed too often; the cause is then in its failure file."""
+    job, step = spec.job, spec.trajectory.resume_step()
+    if job.stop_request.exists() or job.failure.exists():
+        return False
+    token, endings = job.submission.get("token"), []
+    for attempt in reversed(job.attempts()):
+        start = attempt.note("start")
+        if start.get("token") != token or attempt.note("setup").get("step", start["step"]) < step:
+            break
+        endings.append({"reason": "node failure", "log": attempt.log()} | attempt.note("ending"))
+    failures = sum(1 / NOTICES_PER_FAULT if ending["reason"] in NOTICES else 1 for ending in endings)
+    if failures < spec.settings.resources.max_restarts + 1 and not (endings and endings[0]["reason"] in LASTING_FAULTS):
+        return True
+    last = endings[0]
+    cause = last["reason"] + (f": {last['message']}" if last.get("message") else "")
+    write_text(job.failure, f"{len(endings)} attempt(s) without progress. Last cause: {cause}. Log: {last['log']}")
+    return False

@@ -1,0 +1,138 @@
+"""The `train` rule's work: make sure that the run's job exists, and wait until a step is committed."""
+
+import os
+import time
+from datetime import timedelta
+from pathlib import Path
+
+from filelock import FileLock
+
+from training.errors import UserError, notify
+from training.launch import jobs
+from training.launch.restarts import may_start
+from training.spec import RunSpec
+from training.store.attempts import Job
+from training.store.store import Store
+
+OWNER_VARIABLE = "SAMERUN_OWNER"
+
+
+class Waiter:
+    def __init__(self, run_file: Path, step: int, launcher: str) -> None:
+        self._run_file, self._step, self._launcher = run_file, step, launcher
+        self._spec = RunSpec.read(run_file)
+        self._job, self._way = self._spec.job, self._spec.trajectory
+        # Shared by the waiters of one call, so that the next does not revive a job that was cancelled in between.
+        self._followed = run_file.with_suffix(".followed")
+        self._losses: list[int] = []
+        self._said: set[str] = set()
+
+    def wait(self) -> None:
+        started = time.monotonic()
+        next_check = next_report = started
+        while not self._is_done():
+            _exit_if_orphaned()
+            now = time.monotonic()
+            pause = (now - started) / 20  # attentive at first, gentle on a run of weeks
+            if now >= next_check:
+                next_check = now + (min(2 + pause, 30) if self._launcher == "slurm" else 0.2)
+                self._ensure_job()
+            if now >= next_report:
+                next_report = now + min(3 + pause, 60)
+                self._report()
+            time.sleep(min(0.1 + pause / 10, 5))
+        self._report()
+        if state := self._spec.divergence():
+            notify(f"{self._spec.name} diverged: the loss or its gradient was not finite at step {state.step}")
+
+    def _is_done(self) -> bool:
+        state = self._way.state(self._step)
+        if self._step == self._way.steps:
+            return (state.has("weights") or bool(self._spec.divergence())) and self._has_wound_up()
+        committed = state.resumable if self._step in self._spec.claim.branches else state.exists
+        return committed or self._way.resume_step() >= max(self._step, 1) or bool(self._spec.divergence())
+
+    def _has_wound_up(self) -> bool:
+        attempts = self._job.attempts()
+        ending = attempts[-1].note("ending") if attempts else {}
+        concluded = ending.get("concluded") and ending["reason"] in ("finished", "diverged")
+        return concluded or not jobs.is_alive(self._job)
+
+    def _ensure_job(self) -> None:
+        with FileLock(Store(self._spec.store).lock):
+            state = jobs.job_state(self._job)
+            if state in ("queued", "running"):
+                if not (self._followed.exists() or self._job.stop_request.exists()):
+                    self._say(f"attached to job {self._job.submission.get('job_id')}")
+                    self._followed.touch()
+            elif not self._is_done():
+                again = self._followed.exists()
+                if again:
+                    self._require_accident(state)
+                if obstacle := self._obstacle():
+                    self._say(obstacle)
+                else:
+                    job_id = jobs.submit(self._spec, self._run_file, self._launcher, again=again)
+                    self._followed.touch()
+                    self._losses += [self._way.resume_step()] * again
+                    self._say(f"started job {job_id}; its logs go to {self._job.folder}")
+
+    def _require_accident(self, state: str) -> None:
+        """A job that was lost is replaced; one that was ended on purpose, or gave up, is not."""
+        name, job = self._spec.name, self._job
+        step = self._way.resume_step()
+        if job.stop_request.exists() or (state == "cancelled" and not job.failure.exists()):
+            how = "stopped" if job.stop_request.exists() else "cancelled"
+            raise UserError(f"run {name} was {how}; the same command goes on from step {step}")
+        if not may_start(self._spec):
+            raise UserError(f"run {name} failed after {job.failure.read_text()}")
+        if self._losses.count(step) >= self._spec.settings.resources.max_restarts:
+            raise UserError(f"run {name}: its job keeps ending without progress; see the logs in {job.folder}")
+
+    def _obstacle(self) -> str | None:
+        store, resources = Store(self._spec.store), self._spec.settings.resources
+        for job in map(Job, self._way.lineage.glob("jobs/*")):
+            if jobs.is_alive(job):
+                other = jobs.running_spec(job, store).trajectory
+                if max(self._way.resume_step(), other.resume_step()) < (shared := self._way.shared_steps(other)):
+                    return f"waiting for job {job.submission.get('job_id')}, which trains the same steps up to {shared}"
+        limit = resources.max_parallel_runs
+        if limit is None and self._launcher == "local":
+            limit = 1 if resources.device == "cuda" else max(1, (os.cpu_count() or 1) // resources.ranks)
+        if limit and len(list(jobs.live_jobs(store, self._spec.results))) >= limit:
+            return f"waiting for its turn, since {limit} run(s) train at once (resources.max_parallel_runs)"
+        return None
+
+    def _report(self) -> None:
+        token = self._job.submission.get("token") if self._followed.exists() else ""
+        attempts = [attempt for attempt in self._job.attempts()[-2:] if attempt.note("start").get("token") == token]
+        for attempt in attempts:
+            for warning in attempt.note("setup").get("warnings", []):
+                self._say(f"warning: {warning}", remember=True)
+            ending = attempt.note("ending")
+            if ending.get("concluded") and ending["reason"] not in ("finished", "diverged"):
+                self._say(f"attempt {int(attempt.folder.name)} ended: {ending['reason']}", remember=True)
+        if attempts and (progress := attempts[-1].note("progress")):
+            left = (
+                "" if progress["eta_seconds"] is None else f"  {timedelta(seconds=round(progress['eta_seconds']))} left"
+            )
+            speed = f"{progress['tokens_per_second']:,.0f} tokens/s"
+            self._say(f"step {progress['step']}/{self._way.steps}  loss {progress['loss']:.4f}  {speed}{left}")
+
+    def _say(self, message: str, *, remember: bool = False) -> None:
+        """Each message once. With `remember`, once among all waiters of this call."""
+        if message in self._said or (remember and message in self._followed.read_text()):
+            return
+        self._said.add(message)
+        notify(f"{self._spec.name}: {message}")
+        if remember:
+            with self._followed.open("a") as file:
+                file.write(message + "\n")
+
+
+def _exit_if_orphaned() -> None:
+    """A killed Snakemake leaves its rules running. The job goes on, but nobody needs this waiter."""
+    try:
+        os.kill(int(os.environ.get(OWNER_VARIABLE, os.getpid())), 0)
+    except ProcessLookupError:
+        raise SystemExit(1) from None

@@ -1,0 +1,1 @@
+"""From settings to the tasks that are still to do. Imports neither torch nor transformers."""

@@ -1,0 +1,145 @@
+"""What an experiment reads from outside the store: found, fetched and identified by content."""
+
+import re
+from dataclasses import dataclass
+from fnmatch import fnmatch
+from pathlib import Path
+from typing import Any
+
+from training.data.files import DataFile, source_files
+from training.errors import UserError
+from training.plan.tasks import Task, Undecided
+from training.settings.data import Source
+from training.settings.experiment import Experiment
+from training.settings.run import Settings
+from training.store.files import read_json
+from training.store.fingerprint import fingerprint
+from training.store.hashes import Hashes, Stamp, stamp
+from training.store.store import Store
+
+TOKENIZER_FILES = ["config.json", "*token*.json", "vocab.*", "merges.txt", "*.model", "*.tiktoken", "chat_template.*"]
+MODEL_FILES = ["config.json", "generation_config.json", "model*.safetensors*"]
+OLD_MODEL_FILES = ["pytorch_model*.bin*"]
+
+
+@dataclass(frozen=True)
+class Located:
+    """A model or tokenizer on disk."""
+
+    folder: Path
+    files: list[Path]
+    """The files to hash. None for a download, which its commit identifies."""
+    pin: dict[str, str] | None = None
+
+
+def used_sources(settings: Settings) -> dict[str, Source]:
+    data = settings.data
+    return {name: data.sources[name] for name in (*data.training_sources(), *data.validation, *data.test)}
+
+
+class Inputs:
+    """Raises Undecided while something is still to be fetched or hashed."""
+
+    def __init__(self, experiment: Experiment, store: Store) -> None:
+        self.store = store
+        self.downloads: set[Path] = set()
+        self._fetches: dict[str, Task] = {}
+        self._listed: dict[str, list[Path]] = {}
+        self._described: dict[str, list[DataFile]] = {}
+        paths: set[Path] = set()
+        for settings in experiment.runs.values():
+            for name, source in used_sources(settings).items():
+                paths.update(self._source_paths(name, source))
+            for located in filter(None, (self.model(settings), self.tokenizer(settings), self.task_files(settings))):
+                paths.update(located.files)
+        if self._fetches:
+            raise Undecided(list(self._fetches.values()))
+        self.stamps: dict[str, Stamp] = {str(path): stamp(path) for path in paths}
+        hashes = Hashes(store)
+        self.digests = {path: hashes.get(path, stamped) or "" for path, stamped in self.stamps.items()}
+        if unknown := sorted(path for path, digest in self.digests.items() if not digest):
+            key = fingerprint([(path, self.stamps[path]) for path in unknown])
+            label = f"hash {len(unknown)} new or touched input file(s)"
+            raise Undecided([Task("scan", key, label, {"store": store.root, "paths": unknown})])
+
+    def files(self, name: str, source: Source) -> list[DataFile]:
+        key = source.model_dump_json()
+        if key not in self._described:
+            self._described[key] = [
+                DataFile(path=path, size=self.stamps[path][0], sha256=self.digests[path])
+                for path in map(str, self._source_paths(name, source))
+            ]
+        return self._described[key]
+
+    def identity(self, located: Located | None) -> Any:
+        if located is None or located.pin:
+            return located and located.pin
+        return {path.relative_to(located.folder).as_posix(): self.digests[str(path)] for path in located.files}
+
+    def model(self, settings: Settings) -> Located | None:
+        name, revision = settings.model.pretrained, settings.model.revision
+        return self._locate("model.pretrained", name, revision, MODEL_FILES, OLD_MODEL_FILES) if name else None
+
+    def tokenizer(self, settings: Settings) -> Located | None:
+        """None for one that is to be trained."""
+        given = settings.tokenizer
+        if given and given.train:
+            return None
+        if given and given.pretrained:
+            return self._locate("tokenizer.pretrained", given.pretrained, given.revision, TOKENIZER_FILES, [])
+        if not settings.model.pretrained:
+            raise UserError("tokenizer: give `pretrained` or `train`")
+        return self._locate("model.pretrained", settings.model.pretrained, settings.model.revision, TOKENIZER_FILES, [])
+
+    def task_files(self, settings: Settings) -> Located | None:
+        tasks = settings.evaluation.tasks
+        if not (tasks and tasks.include_path):
+            return None
+        folder = Path(tasks.include_path).expanduser().absolute()
+        if not folder.is_dir():
+            raise UserError(f"evaluation.tasks.include_path: there is no folder {tasks.include_path}")
+        files = [path for path in sorted(folder.rglob("[!.]*")) if path.is_file() and path.suffix != ".pyc"]
+        return Located(folder, files)
+
+    def dataset(self, name: str, source: Source) -> Located | None:
+        if source.dataset is None:
+            return None
+        return self._download(
+            f"data.sources.{name}.dataset", "dataset", source.dataset, source.revision, source.patterns(), []
+        )
+
+    def _source_paths(self, name: str, source: Source) -> list[Path]:
+        key = source.model_dump_json()
+        if key not in self._listed:
+            dataset = self.dataset(name, source)
+            if dataset and not dataset.pin:
+                return []
+            self._listed[key] = source_files(name, source, dataset.folder if dataset else Path.cwd())
+        return self._listed[key]
+
+    def _locate(
+        self, setting: str, name: str, revision: str | None, patterns: list[str], fallback: list[str]
+    ) -> Located:
+        folder = Path(name).expanduser().absolute()
+        if not folder.is_dir():
+            if not re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", name):
+                raise UserError(f"{setting}: there is no folder {name}")
+            return self._download(setting, "model", name, revision, patterns, fallback)
+        files = [path for path in sorted(folder.iterdir()) if any(fnmatch(path.name, p) for p in patterns + fallback)]
+        if not {path.name for path in files} - {"config.json", "generation_config.json"}:
+            raise UserError(f"{setting}: {name} holds none of {', '.join(patterns[1:])}")
+        return Located(folder, files)
+
+    def _download(
+        self, setting: str, kind: str, name: str, revision: str | None, patterns: list[str], fallback: list[str]
+    ) -> Located:
+        pin_file = self.store.root / "pins" / f"{fingerprint(kind, name, revision)}.json"
+        folder = self.store.entry("downloads", pin_file.stem, fingerprint(patterns)[:10])
+        self.downloads.add(folder)
+        if folder.exists():
+            return Located(folder, [], read_json(pin_file))
+        request = {"setting": setting, "kind": kind, "name": name, "revision": revision}
+        arguments = request | {"patterns": patterns, "fallback": fallback, "pin_file": pin_file, "folder": folder}
+        key = fingerprint(pin_file.stem, patterns)
+        self._fetches[key] = Task("fetch", key, f"download {name}", arguments)
+        return Located(folder, [])

@@ -1,0 +1,70 @@
+"""Whether a rerun gave a bundle's bits and, if not, which of its inputs differ."""
+
+import csv
+import io
+import json
+import tarfile
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from training.errors import UserError
+from training.results.manifest import build_manifest
+from training.results.tables import step_rows
+from training.spec import RunSpec
+from training.store.states import METRICS
+
+EXPECTED = "expected"
+_TRAINING_SETTINGS = ("seed", "tokenizer", "data", "model", "peft", "train", "optimizer", "schedule", "export", "from")
+_LOCATIONS = (".path", ".pretrained", ".revision", ".piece_bytes")  # what lies there is compared by content
+
+
+def compare_with_bundle(specs: list[RunSpec], bundle: Path) -> bool:
+    same = True
+    for spec in specs:
+        theirs, ours = json.loads(_read(bundle, spec.name, "manifest.json")), build_manifest(spec)
+        if ours["weights_digest"] is None and ours["state"] != "diverged":
+            raise UserError(f"run {spec.name} has no model yet with these settings; run snakemake first")
+        step = _first_different_step(spec, _read(bundle, spec.name, "metrics.csv"))
+        if ours["weights_digest"] == theirs["weights_digest"] and (ours["weights_digest"] or step is None):
+            print(f"{spec.name}: the same bits")
+            continue
+        same = False
+        print(f"{spec.name}: the weights differ" + (f", and the loss does from step {step}" if step else ""))
+        differences = list(_differences(_inputs(theirs), _inputs(ours)))
+        print("\n".join(f"  {line}" for line in differences or ["no recorded input differs"]))
+        if not spec.engine.exact:
+            print("  only `train.determinism: exact` promises the same bits on another number of ranks")
+    return same
+
+
+def _read(bundle: Path, run: str, file: str) -> str:
+    name = f"{EXPECTED}/{run}/{file}"
+    try:
+        if bundle.is_dir():
+            return (bundle / name).read_text(encoding="utf-8")
+        with tarfile.open(bundle) as archive:
+            return (archive.extractfile(name) or io.BytesIO()).read().decode()
+    except (OSError, KeyError, EOFError, tarfile.TarError):
+        raise UserError(f"--against: {bundle} is not a bundle that holds run {run}") from None
+
+
+def _first_different_step(spec: RunSpec, their_metrics: str) -> int | None:
+    pairs = zip(csv.DictReader(io.StringIO(their_metrics)), step_rows(spec, "metrics.csv"), strict=False)
+    return next((int(row["step"]) for row, ours in pairs if row["loss"] != ours[METRICS.index("loss")]), None)
+
+
+def _inputs(manifest: dict[str, Any]) -> dict[str, Any]:
+    return {
+        "setting": {key: manifest["config"][key] for key in _TRAINING_SETTINGS},
+        "content": {key: value for key, value in manifest["fingerprints"].items() if key != "run"},
+        **{key: manifest[key] for key in ("packages", "hardware", "backends")},
+    }
+
+
+def _differences(theirs: Any, ours: Any, key: str = "") -> Iterator[str]:
+    if isinstance(theirs, dict) and isinstance(ours, dict):
+        for name in theirs | ours:
+            yield from _differences(theirs.get(name), ours.get(name), f"{key}.{name}" if key else name)
+    elif theirs != ours and not key.endswith(_LOCATIONS):
+        yield f"{key.replace('.', ' ', 1)}: {theirs} in the bundle, {ours} here"

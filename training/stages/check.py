@@ -1,0 +1,37 @@
+"""Finds what would go wrong in training, before a job is queued for it, and counts what the run will take."""
+
+from pathlib import Path
+
+from training.data.check import check_data
+from training.data.spec import DataSpec
+from training.engine.spec import EngineSpec
+from training.errors import notify
+from training.settings.run import Settings
+from training.store.files import committing, write_json
+
+
+def run(settings: Settings, engine: EngineSpec, data: DataSpec, entry: Path) -> None:
+    if entry.exists():
+        return
+    from training.model.saved import describe_model
+    from training.services.tasks import check_tasks
+
+    model = describe_model(engine)
+    if settings.evaluation.tasks:
+        check_tasks(settings.evaluation.tasks)
+    taken_over = (settings.origin.step or 0) if settings.origin and settings.origin.load == "all" else 0
+    report = check_data(
+        data,
+        embedding_rows=model["embedding_rows"],
+        steps=lambda per_epoch: max(1, settings.last_step(taken_over, per_epoch) - taken_over),
+        evaluation_samples=settings.evaluation.samples,
+    )
+    with committing(entry) as draft:
+        write_json(draft / "check.json", report | {"model": model})
+    for source in report["sources"]:
+        epochs = f", {source['epochs']:.3g} epochs" if source["epochs"] is not None else ""
+        notify(
+            f"{source['source']} ({source['role']}): {source['documents']:,} documents, {source['tokens']:,} tokens{epochs}"
+        )
+    for warning in report["warnings"]:
+        notify(f"warning: {warning}")

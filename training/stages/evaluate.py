@@ -1,0 +1,65 @@
+"""Evaluates kept steps on one device, beside the training job."""
+
+from pathlib import Path
+
+from filelock import FileLock, Timeout
+
+from training.errors import notify
+from training.spec import RunSpec, Split
+from training.store.files import write_json
+from training.store.retention import prune
+from training.store.states import State
+
+
+def run(run: Path, steps: list[int]) -> None:
+    """Also takes any other step that is ready and that no job has begun, which saves those jobs their start-up."""
+    spec = RunSpec.read(run)
+    tried: set[tuple[int, Split]] = set()
+    while ready := [
+        (step, split)
+        for step, split in spec.missing_evaluations()
+        if (step, split) not in tried and spec.trajectory.state(step).has("weights")
+    ]:
+        step, split = ready[0]
+        tried.add((step, split))
+        state = spec.trajectory.state(step)
+        result = state.result(spec.evaluation_keys[split])
+        result.parent.mkdir(parents=True, exist_ok=True)
+        try:
+            with FileLock(result.with_suffix(".lock"), blocking=step in steps):
+                if not result.exists():
+                    _evaluate(spec, state, split, result)
+        except Timeout:
+            continue
+        prune(spec.claim)
+
+
+def _evaluate(spec: RunSpec, state: State, split: Split, result: Path) -> None:
+    # Imported late: often another job has done the work.
+    import torch
+
+    from training.evaluation import evaluate_loss
+    from training.model.saved import load_model, loss_sum
+    from training.services.tasks import generate_samples, score_tasks
+    from training.trainer.reading import DamagedState, read_weights, stored_backends
+
+    try:
+        weights = read_weights(state)
+    except DamagedState as error:
+        notify(f"warning: {error}")
+        return
+    backends = stored_backends(spec)
+    assert backends
+    torch.set_num_threads(backends.cpu_threads)
+    device = torch.device("cuda" if spec.settings.resources.device == "cuda" else "cpu")
+    model = load_model(spec.engine, weights, device, backends.precision)
+    outcome = evaluate_loss(spec, split, lambda batch: loss_sum(model, batch, backends.precision) if batch else 0.0)
+    assert outcome is not None
+    settings, tokenizer = spec.settings.evaluation, Path(spec.engine.tokenizer)
+    if split == "validation" and settings.tasks:
+        outcome["rows"] += score_tasks(model, tokenizer, settings.tasks, settings.micro_batch_size)
+    if split == "validation" and settings.generation:
+        outcome["samples"] = generate_samples(model, tokenizer, settings.generation)
+    write_json(result, outcome)
+    if outcome["loss"] is not None:
+        notify(f"{spec.name}: {split} loss at step {state.step}: {outcome['loss']:.4f}")

@@ -1,0 +1,44 @@
+"""Pins a Hub name to a commit, once per store, and downloads its files."""
+
+import shutil
+from fnmatch import fnmatch
+from pathlib import Path
+
+from huggingface_hub import HfApi
+
+from training.errors import UserError
+from training.store.files import committing, read_json, write_json
+
+
+def run(
+    setting: str,
+    kind: str,
+    name: str,
+    revision: str | None,
+    patterns: list[str],
+    fallback: list[str],
+    pin_file: Path,
+    folder: Path,
+) -> None:
+    """The files that match `fallback` are taken only from a repository without safetensors."""
+    hub = HfApi()
+    try:
+        repository = hub.repo_info(name, repo_type=kind, revision=read_json(pin_file, {}).get("commit", revision))
+        files = [sibling.rfilename for sibling in repository.siblings or []]
+        if kind == "model":
+            files = [file for file in files if "/" not in file]
+        if not any(fnmatch(file, "model*.safetensors") for file in files):
+            patterns = patterns + fallback
+        write_json(pin_file, {"name": name, "commit": repository.sha})
+        # Not a fresh name, so that a download that was cut short goes on where it was.
+        partial = folder.with_suffix(".partial")
+        partial.mkdir(parents=True, exist_ok=True)
+        for file in files:
+            if any(fnmatch(file, pattern) for pattern in patterns):
+                hub.hf_hub_download(name, file, repo_type=kind, revision=repository.sha, local_dir=partial)
+    except Exception as error:  # the client passes on the errors of whichever HTTP library it uses
+        reason = str(error).strip().partition("\n")[0]
+        raise UserError(f"{setting}: {name} is no folder here and cannot be fetched from the Hub: {reason}") from None
+    shutil.rmtree(partial / ".cache", ignore_errors=True)
+    with committing(folder) as draft:
+        partial.replace(draft)

@@ -1,0 +1,28 @@
+"""Tokenizes some pieces of one source."""
+
+from collections.abc import Iterator
+from pathlib import Path
+
+from training.data.pieces import Piece
+from training.data.tokenizing.tokenize import tokenize_pieces
+from training.errors import UserError
+from training.settings.data import Source
+from training.store.files import remove
+from training.store.hashes import Stamp, require_unchanged
+
+
+def run(source: Source, tokenizer: Path, pieces: list[tuple[Piece, Path]], stamps: dict[str, Stamp]) -> None:
+    def missing() -> Iterator[tuple[Piece, Source, Path]]:
+        for piece, entry in pieces:
+            if entry.exists():
+                continue
+            hashed = {extent.file.path: stamps[extent.file.path] for extent in piece.extents}
+            require_unchanged(hashed)
+            yield piece, source, entry
+            try:
+                require_unchanged(hashed)
+            except UserError:
+                remove(entry)  # its name is the hash of other content
+                raise
+
+    tokenize_pieces(missing(), tokenizer)

@@ -1,0 +1,1 @@
+"""One rank of a training job. It needs neither Snakemake nor Slurm."""

@@ -1,0 +1,81 @@
+"""A rank's process from start to exit: signals first, then the slow imports, and a named cause for any failure."""
+
+import os
+import shutil
+import sys
+import traceback
+from contextlib import suppress
+from pathlib import Path
+from typing import NoReturn
+
+from training.errors import UserError
+from training.spec import RunSpec
+from training.store.attempts import Attempt
+from training.trainer.watch import Watch
+
+ATTEMPT_VARIABLE = "SAMERUN_ATTEMPT"
+RENDEZVOUS_VARIABLE = "SAMERUN_RENDEZVOUS"
+
+MEMORY_ADVICE = (
+    "Lower train.micro_batch_size, set train.activation_checkpointing: true, or add devices with resources.nodes; "
+    "for the host's memory, raise resources.memory"
+)
+_OUT_OF_MEMORY = ("out of memory", "can't allocate memory", "MemoryError")
+_DISK_FULL = ("No space left on device", "Disk quota exceeded")
+
+
+def run_rank(run_file: Path, watch: Watch) -> NoReturn:
+    """A launcher names the attempt in the environment. Under plain torchrun, the ranks begin one themselves."""
+    spec, rank = RunSpec.read(run_file), int(os.environ["RANK"])
+    attempt = Attempt(Path(os.environ[ATTEMPT_VARIABLE])) if ATTEMPT_VARIABLE in os.environ else None
+    hang_seconds = spec.settings.resources.hang_minutes * 60
+    os.environ.setdefault("HF_HUB_OFFLINE", "1")
+    os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
+    os.environ.setdefault("TORCHINDUCTOR_CACHE_DIR", str(spec.trajectory.lineage / "compiled"))
+    status = 1
+    try:
+        if attempt:
+            _log_to(attempt.log(rank))
+            watch.guard(spec.job, attempt, rank, hang_seconds)
+        from training.trainer.loop import train
+        from training.trainer.start import agree_on_attempt, join_ranks, start_trainer
+
+        device = join_ranks(spec, os.environ.get(RENDEZVOUS_VARIABLE, "env://"))
+        if attempt is None:
+            attempt = agree_on_attempt(spec)
+            watch.guard(spec.job, attempt, rank, hang_seconds)
+        trainer = start_trainer(spec, attempt, device, watch)
+        trainer.finish(train(trainer))
+        status = 0
+    except BaseException as error:  # torch.distributed.checkpoint raises a BaseException
+        reason, message = _diagnose(error, spec)
+        if attempt and reason == "disk full":
+            for draft in attempt.staging.glob("*/*/"):
+                shutil.rmtree(draft, ignore_errors=True)
+        with suppress(OSError):
+            print(f"samerun: error: {message}" if reason == "error" else traceback.format_exc(), file=sys.stderr)
+        if attempt:
+            attempt.report_fault(rank, reason, message)
+    finally:
+        with suppress(OSError):
+            sys.stdout.flush()
+        os._exit(status)  # an orderly exit would wait for threads that wait for ranks that are gone
+
+
+def _log_to(path: Path) -> None:
+    with path.open("ab") as log:
+        for stream in (sys.stdout, sys.stderr):
+            os.dup2(log.fileno(), stream.fileno())
+
+
+def _diagnose(error: BaseException, spec: RunSpec) -> tuple[str, str]:
+    if isinstance(error, UserError):
+        return "error", str(error)
+    summary = f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0]}"
+    details = "".join(traceback.format_exception(error))
+    store = spec.trajectory.lineage
+    if any(sign in details for sign in _DISK_FULL) or shutil.disk_usage(store).free < 1 << 20:
+        return "disk full", f"there is no room in {store}; free some, for instance with `samerun gc`"
+    if any(sign in summary for sign in _OUT_OF_MEMORY):
+        return "out of memory", f"{summary}. {MEMORY_ADVICE}"
+    return "crashed", summary

@@ -1,0 +1,116 @@
+"""The metrics since the last commit. They are written into the draft of the next state, and committed with it."""
+
+import csv
+import time
+from pathlib import Path
+from typing import Any
+
+import torch.distributed as dist
+
+from training.engine.engine import Engine, StepResult
+from training.engine.flops import peak_flops
+from training.evaluation import perplexity
+from training.spec import RunSpec
+from training.store.attempts import Attempt
+from training.store.states import METRICS, NORMS, Record, State
+from training.trainer.feed import Batch
+
+PROGRESS_SECONDS = 1
+LOG_SECONDS = 10
+
+
+class Recorder:
+    """Every rank keeps the counts; rank 0 writes."""
+
+    def __init__(self, spec: RunSpec, attempt: Attempt, engine: Engine, resumed: State | None) -> None:
+        self._way, self._attempt, self._previous = spec.trajectory, attempt, resumed
+        self._writes, self._ranks = dist.get_rank() == 0, dist.get_world_size()
+        peak = peak_flops(engine.device)
+        self._peak_tokens_per_second = peak and peak * self._ranks / engine.flops_per_token
+        self._tokens_seen = resumed.record.tokens_seen if resumed else 0
+        self._device_seconds = resumed.record.device_seconds if resumed and resumed != spec.origin_state else 0.0
+        self._positions: dict[str, int] = {}
+        self._drafts, self._seconds = 0, 0.0
+        self._rows: list[list[Any]] = []
+        self._latest: dict[str, Any] = {}
+        self._pace: float | None = None
+        self._clock = self._progress_at = self._logged_at = 0.0
+        self._open_draft()
+
+    def start_clock(self) -> None:
+        self._clock = time.perf_counter()
+
+    def add_step(self, step: int, lr: float, batch: Batch, result: StepResult) -> None:
+        now = time.perf_counter()
+        seconds = now - self._clock
+        self._seconds += seconds
+        self._device_seconds += seconds * self._ranks
+        self._tokens_seen += batch.tokens
+        self._positions = batch.positions
+        if not self._writes:
+            return
+        speed = batch.tokens / seconds
+        # The first step includes warming up, so the second replaces it in the estimate.
+        self._pace = 0.8 * self._pace + 0.2 * seconds if self._pace else seconds if self._latest else None
+        self._latest = {
+            "step": step,
+            "loss": result.loss,
+            "lr": lr,
+            "grad_norm": result.grad_norm,
+            "tokens_seen": self._tokens_seen,
+            "step_seconds": round(seconds, 6),
+            "tokens_per_second": round(speed, 1),
+            "perplexity": perplexity(result.loss),
+            "mfu": self._peak_tokens_per_second and round(speed / self._peak_tokens_per_second, 4),
+            "batch": self._way.batch(step),
+        }
+        self._rows.append([self._latest[column] for column in METRICS])
+        if now - self._progress_at > PROGRESS_SECONDS:
+            self._progress_at = now
+            self.write_progress()
+        if now - self._logged_at > LOG_SECONDS:
+            self._logged_at = now
+            print(f"step {step}  loss {result.loss:.4f}  lr {lr:.3g}  {speed:,.0f} tokens/s", flush=True)
+
+    def add_norms(self, step: int, rows: list[dict[str, Any]]) -> None:
+        if self._writes:
+            self._append("norms.csv", [[step, *(row[column] for column in NORMS[1:])] for row in rows])
+
+    def write_progress(self) -> None:
+        self._flush()
+        if self._latest:
+            left = self._pace and self._pace * (self._way.steps - self._latest["step"])
+            self._attempt.write_note("progress", **self._latest, eta_seconds=left, time=time.time())
+
+    def close_draft(self, state: State, *, diverged: bool) -> tuple[Path, Record]:
+        """Hands the draft over to become `state`, and begins the next."""
+        self._flush()
+        record = Record(
+            step=state.step,
+            previous=self._previous and state.reference(self._previous.folder),
+            attempt=state.reference(self._attempt.folder),
+            committed=time.time(),
+            seconds=self._seconds,
+            device_seconds=self._device_seconds,
+            tokens_seen=self._tokens_seen,
+            positions=self._positions,
+            diverged=diverged,
+        )
+        draft, self._previous, self._seconds = self._draft, state, 0.0
+        self._open_draft()
+        return draft, record
+
+    def _open_draft(self) -> None:
+        self._drafts += 1
+        self._draft = self._attempt.staging / f"{self._drafts:09d}"
+        if self._writes:
+            self._draft.mkdir()
+
+    def _flush(self) -> None:
+        if self._rows:
+            self._append("metrics.csv", self._rows)
+            self._rows = []
+
+    def _append(self, name: str, rows: list[list[Any]]) -> None:
+        with (self._draft / name).open("a", encoding="utf-8", newline="") as file:
+            csv.writer(file, lineterminator="\n").writerows(rows)

@@ -1,0 +1,51 @@
+"""One rank of `samerun verify`: trains some steps again, commits nothing, and compares them with their records."""
+
+import os
+import sys
+from pathlib import Path
+from typing import Any
+
+import torch.distributed as dist
+
+from training.errors import plain_errors
+from training.spec import RunSpec
+from training.store.files import write_json
+from training.store.states import METRICS, read_rows
+from training.trainer.feed import Feed
+from training.trainer.rank import RENDEZVOUS_VARIABLE
+from training.trainer.saving import tensor_checksums
+from training.trainer.start import build_engine, join_ranks
+
+
+def replay(spec: RunSpec, first: int, last: int) -> dict[str, Any]:
+    """Loss and gradient norm are on record for every step, and each tensor's checksum for every saved step."""
+    way = spec.trajectory
+    begin = way.state(first) if first > way.start else spec.origin_state
+    engine = build_engine(spec, join_ranks(spec, os.environ[RENDEZVOUS_VARIABLE]), begin)
+    feed, found = Feed(spec, engine.micro_batches()), {}
+    for state in way.state(last).history():
+        if state.step <= first:
+            continue
+        for row in read_rows(state.folder / "metrics.csv"):
+            recorded = dict(zip(METRICS, row, strict=True))
+            step = int(recorded["step"])
+            if step <= first:
+                continue
+            batch = feed.take(step)
+            result = engine.step(step, batch.micro_batches, batch.supervised_tokens, way.lr(step))
+            for name, value in {"loss": result.loss, "grad_norm": result.grad_norm}.items():
+                if repr(value) != recorded[name] and not found:
+                    found = {"step": step, "metric": name, "recorded": recorded[name], "replayed": repr(value)}
+        checksums = tensor_checksums(engine.weights())
+        if tensors := [name for name, checksum in state.record.tensors.items() if checksums[name] != checksum]:
+            return {"step": state.step} | found | {"tensors": tensors, "tensors_at": state.step}
+    return found
+
+
+if __name__ == "__main__":
+    with plain_errors():
+        difference = replay(RunSpec.read(Path(sys.argv[1])), int(sys.argv[2]), int(sys.argv[3]))
+    if dist.get_rank() == 0:
+        write_json(Path(sys.argv[4]), difference)
+    dist.barrier()
+    dist.destroy_process_group()

@@ -1,0 +1,52 @@
+rule train:
+    """Start the run's job or attach to it, and wait until a step is committed."""
+    input:
+        session.needs("train"),
+    output:
+        RECEIPT.format(stage="train"),
+    conda:
+        session.environment
+    localrule: True
+    threads: 0
+    params:
+        label=session.label("train"),
+    message:
+        "{params.label}"
+    shell:
+        RUN_TASK
+
+
+rule evaluate:
+    """Evaluate committed steps while training goes on."""
+    input:
+        session.needs("evaluate"),
+    output:
+        RECEIPT.format(stage="evaluate"),
+    conda:
+        session.environment
+    resources:
+        **session.resources("evaluate"),
+    params:
+        label=session.label("evaluate"),
+    message:
+        "{params.label}"
+    shell:
+        RUN_TASK
+
+
+rule export:
+    """Write a state as a folder that transformers or peft loads."""
+    input:
+        session.needs("export"),
+    output:
+        RECEIPT.format(stage="export"),
+    conda:
+        session.environment
+    resources:
+        **session.resources("export"),
+    params:
+        label=session.label("export"),
+    message:
+        "{params.label}"
+    shell:
+        RUN_TASK

@@ -1,0 +1,193 @@
+"""One call of Snakemake: gives it the plan's tasks as jobs, and handles what happens around them."""
+
+import atexit
+import os
+import signal
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock, Timeout
+from slurm_requests import slurm_request
+
+from training.errors import UserError, notify
+from training.launch import jobs
+from training.launch.devices import settle_devices
+from training.launch.waiting import OWNER_VARIABLE
+from training.plan.direct import report_so_far
+from training.plan.plan import CLUSTER_STAGES, Plan, Planner
+from training.plan.tasks import Task
+from training.settings.experiment import load_experiment
+
+SITE_DEFAULTS = Path("profiles/slurm/site.yaml")
+SLURM_RESOURCES = (
+    "slurm_partition",
+    "slurm_account",
+    "qos",
+    "constraint",
+    "runtime",
+    "mem_mb",
+    "gres",
+    "cpus_per_task",
+)
+
+
+class Session:
+    """Nothing is read until the DAG is built, since only then does Snakemake know its executor."""
+
+    def __init__(self, workflow: Any, checkpoints: Any, environments: Path) -> None:
+        self._workflow, self._checkpoints, self._environments = workflow, checkpoints, environments
+        self._plan: Plan | None = None
+        self._tasks: dict[str, Task] = {}
+        self._interrupted = self._failed = False
+        sys.setrecursionlimit(max(sys.getrecursionlimit(), 20_000))  # Snakemake walks a chain of jobs recursively
+
+    def next_decisions(self, wildcards: Any) -> list[str]:
+        """Lists the tasks that the plan waits for all at once, so that they run side by side."""
+        plan = self._current_plan()
+        return [] if plan.decided else self._receipts(plan.goals)
+
+    def goals(self, wildcards: Any) -> list[str]:
+        while not (plan := self._current_plan()).decided:
+            for task in plan.goals:  # raises until the task has run, after which Snakemake asks again
+                getattr(self._checkpoints, task.stage).get(experiment=self._planner.experiment.name, key=task.key)
+            self._plan = None
+        return self._receipts(plan.goals)
+
+    def needs(self, stage: str) -> Callable[[Any], list[str]]:
+        return lambda wildcards: self._receipts(self._task(stage, wildcards).needs)
+
+    def label(self, stage: str) -> Callable[[Any], str]:
+        return lambda wildcards: self._task(stage, wildcards).label
+
+    def resources(self, stage: str) -> dict[str, Callable[[Any], Any]]:
+        def lookup(name: str) -> Callable[[Any], Any]:
+            return lambda wildcards: slurm_request(self._task(stage, wildcards))[name]
+
+        return {name: lookup(name) for name in SLURM_RESOURCES}
+
+    def environment(self, wildcards: Any) -> str:
+        on_gpus = any(run.resources.device == "cuda" for run in self._planner.experiment.runs.values())
+        os.environ["SAMERUN_CONDA"] = str(self._environments / ("gpu.yaml" if on_gpus else "cpu.yaml"))
+        return os.environ["SAMERUN_CONDA"]
+
+    def on_start(self) -> None:
+        def interrupt(*_: Any) -> None:
+            self._interrupted = True
+            raise KeyboardInterrupt
+
+        signal.signal(signal.SIGINT, interrupt)
+
+    def on_error(self) -> None:
+        self._failed = True
+
+    @property
+    def _executor(self) -> str | None:
+        return self._workflow.executor_plugin and self._workflow.executor_plugin.name
+
+    @property
+    def _on_slurm(self) -> bool:
+        return self._executor == "slurm"
+
+    @property
+    def _only_looks(self) -> bool:
+        return self._executor in (None, "dryrun", "touch")
+
+    @property
+    def _uses_conda(self) -> bool:
+        return any(method.name == "CONDA" for method in self._workflow.deployment_settings.deployment_method)
+
+    @cached_property
+    def _planner(self) -> Planner:
+        given = self._workflow.config_settings
+        site = SITE_DEFAULTS if self._on_slurm and SITE_DEFAULTS.exists() else None
+        launcher = "slurm" if self._on_slurm else "local"
+        with _plain_exit():
+            written = load_experiment([Path(os.path.relpath(file)) for file in given.configfiles], given.config, site)
+            experiment = settle_devices(written, launcher, own_torch=not self._uses_conda, strict=not self._only_looks)
+            planner = Planner(experiment, launcher)
+            if not self._only_looks:
+                self._lock(planner.results)
+                atexit.register(self._on_exit)
+        settled = zip(written.runs.values(), experiment.runs.values(), strict=True)
+        if self._on_slurm and any(
+            (run.resources.device, now.resources.device) == ("auto", "cpu") for run, now in settled
+        ):
+            notify("warning: training on CPUs, since the partition has no GPUs or torch is no CUDA build")
+        os.environ.update({"SAMERUN_PLAN": str(planner.folder), OWNER_VARIABLE: str(os.getpid())})
+        return planner
+
+    def _lock(self, results: Path) -> None:
+        """Snakemake's own lock outlives a kill; this one ends with the process."""
+        results.mkdir(parents=True, exist_ok=True)
+        self._held = FileLock(results / ".lock", blocking=False, thread_local=False)
+        try:
+            self._held.acquire()
+        except Timeout:
+            raise UserError(f"another Snakemake is working on {results}; see `samerun status`") from None
+
+    def _current_plan(self) -> Plan:
+        if self._plan is None:
+            planner = self._planner
+            with _plain_exit():
+                self._plan = plan = planner.plan()
+                if not self._only_looks:
+                    planner.freeze(plan, "python" if self._uses_conda else sys.executable)
+            for task in plan.tasks:
+                self._tasks[task.id] = task
+                planner.receipt(task).unlink(missing_ok=True)  # the store lacks what it vouches for
+            self._announce(plan)
+        return self._plan
+
+    def _announce(self, plan: Plan) -> None:
+        if not plan.decided:
+            if self._only_looks:
+                notify(f"what is stale will be known only after this: {plan.goals[0].label}")
+            return
+        notices = [notice for run in plan.runs.values() for notice in run.generation.notices]
+        for notice in (*notices, *jobs.outdated_jobs(self._planner.store, self._planner.results, plan.specs)):
+            notify(notice)
+
+    def _task(self, stage: str, wildcards: Any) -> Task:
+        return self._tasks[f"{stage}/{wildcards.key}"]
+
+    def _receipts(self, tasks: list[Task]) -> list[str]:
+        return [str(self._planner.receipt(task)) for task in tasks]
+
+    def _on_exit(self) -> None:
+        planner = self._planner
+        if self._interrupted:
+            self._stop_training()
+            return
+        if self._on_slurm:
+            for error in sorted(planner.folder.glob("*/*.error")):
+                if error.parent.name in CLUSTER_STAGES:
+                    notify(f"error: {error.read_text()}")
+        if self._failed and self._plan and any(spec.job.attempts() for spec in self._plan.specs):
+            report_so_far(
+                planner, [run.spec for run in self._plan.runs.values()]
+            )  # one run's failure must not cost the others their report
+        elif self._failed:
+            return
+        if (report := planner.experiment.results / "report.html").exists():
+            print(f"Report: {report.absolute()}")
+
+    def _stop_training(self) -> None:
+        signal.signal(signal.SIGINT, signal.SIG_DFL)
+        if live := list(jobs.live_jobs(self._planner.store, self._planner.results)):
+            notify("saving and stopping the training; press Ctrl-C again to leave without waiting for that")
+            jobs.stop(live)
+            notify("training is saved and stopped; the same command goes on from there")
+
+
+@contextmanager
+def _plain_exit() -> Iterator[None]:
+    """Snakemake would wrap any exception from an input function, even SystemExit, in a traceback."""
+    try:
+        yield
+    except UserError as error:
+        notify(f"error: {error}")
+        os._exit(1)

@@ -1,0 +1,47 @@
+"""What the rules are wired to.
+
+Every queued job parses the Snakefile again, long after the user may have edited settings and code. So only the main
+process plans. A job finds the frozen plan through the environment, and imports nothing that could have changed.
+"""
+
+import os
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+RECEIPT = "results/{{experiment}}/.receipts/{stage}/{{key,[0-9a-f-]+}}"
+RUN_TASK = 'bash "$SAMERUN_PLAN/{rule}/{wildcards.key}.sh" {output:q}'
+
+
+class Unplanned:
+    """The answers inside a queued job, which has been given all that it needs."""
+
+    def next_decisions(self, wildcards: Any) -> list[str]:
+        return []
+
+    def goals(self, wildcards: Any) -> list[str]:
+        return []
+
+    def needs(self, stage: str) -> Callable[[Any], list[str]]:
+        return lambda wildcards: []
+
+    def label(self, stage: str) -> Callable[[Any], str]:
+        return lambda wildcards: stage
+
+    def resources(self, stage: str) -> dict[str, Callable[[Any], Any]]:
+        return {}
+
+    def environment(self, wildcards: Any) -> str | None:
+        return os.environ.get("SAMERUN_CONDA")
+
+
+def connect(workflow: Any, checkpoints: Any) -> Any:
+    if not workflow.is_main_process:
+        return Unplanned()
+    root = Path(__file__).resolve().parents[1]
+    if (root / "training").is_dir():  # a checkout runs its own code, whatever is installed
+        sys.path.insert(0, str(root))
+    from session import Session
+
+    return Session(workflow, checkpoints, root / "envs")
