@@ -56,20 +56,13 @@ class Run:
             value = value.get(part) if isinstance(value, dict) else None
         return self.settings.get(key, value)
 
-    def evaluated(self, split: str, metric: str) -> pd.DataFrame:
-        """Steps by sources."""
-        rows = self.evaluations[(self.evaluations.split == split) & (self.evaluations.metric == metric)]
-        return rows.pivot(index="step", columns="source", values="value")
-
     def loss(self, split: str) -> pd.Series:
-        """The loss per token over all sources, by step."""
-        losses = self.evaluated(split, "loss")
-        tokens = self.evaluated(split, "tokens").reindex_like(losses).fillna(1)
-        # A source whose loss is NaN must spoil the total; one that was not evaluated at that step must not.
-        listed = self.evaluations.query("split == @split and metric == 'loss'")
-        present = pd.crosstab(listed.step, listed.source).reindex_like(losses).astype(bool) & (tokens > 0)
-        total = (losses * tokens).where(present, 0).sum(axis=1, skipna=False)
-        return (total / tokens.where(present, 0).sum(axis=1)).astype(float)
+        """The loss per token over all sources, by step. NaN where that of any source is."""
+        rows = self.evaluations[self.evaluations.split == split].set_index(["step", "source"])
+        losses = rows.value[rows.metric == "loss"]
+        tokens = rows.value[rows.metric == "tokens"].reindex(losses.index).fillna(1)
+        weighted = (losses * tokens).where(tokens > 0, 0).groupby("step")
+        return (weighted.sum() / tokens.groupby("step").sum()).where(weighted.count() == weighted.size())
 
 
 @dataclass
