@@ -54,6 +54,7 @@ TEXTUAL = {
     "a.json": json.dumps(RECORDS, indent=1).encode() + b"\n",
     "strings.json": json.dumps(TEXTS, ensure_ascii=False).encode(),
     "a.csv": table_text(","),
+    "semicolons.csv": table_text(";"),
     "a.tsv": table_text("\t"),
     "a.txt": PARAGRAPHS,
 }
@@ -126,7 +127,7 @@ def test_nested_fields(tmp_path):
         ("a.txt", "wide".encode("utf-16"), r"a.txt:1: not valid utf-8"),
         ("a.csv", b'id,text\n1,"two\nlines"\n2,b,c\n', r"a.csv:4: 3 columns"),
         ("a.csv", b'id,text\n1,"open\n2,b\n', r"a.csv:2: broken quoting"),
-        ("a.csv", b"id;text\n1;a\n", r"a.csv:1: .*`delimiter`"),
+        ("a.csv", b"id|text\n1|a\n", r"a.csv:1: .*`delimiter`"),
         ("a.jsonl.gz", gzip.compress(JSONL)[:-20], r"a.jsonl.gz:\d+: cannot read on as gzip"),
         ("a.jsonl.zst", zstd(JSONL)[:-20], r"a.jsonl.zst:\d+: cannot read on as zstd"),
         ("a.parquet", parquet(RECORDS)[:-20], r"a.parquet: row 1: cannot read"),

@@ -9,8 +9,8 @@ from pydoc_data.topics import topics
 
 import numpy as np
 import pytest
-from tokenizers import Tokenizer, models, pre_tokenizers, processors
-from transformers import AutoTokenizer, PreTrainedTokenizerFast
+from tokenizers import Tokenizer, models, pre_tokenizers, processors, trainers
+from transformers import AutoTokenizer, LlamaTokenizer, PreTrainedTokenizerFast, Qwen2Tokenizer
 
 from tests.data.support import build, data_files, expected_ids, prose, tokenized, write_jsonl
 from training.data.loading.shards import read_summary
@@ -78,6 +78,38 @@ def test_ids_of_published_tokenizers(tmp_path, name, engine):
     assert ids == expected_ids(published, texts)
     assert spelled_out.count(published.eos_token_id) == 1
     assert engine_of(tmp_path) == engine
+
+
+def learned_bpe(pre_tokenizer, texts, **options):
+    backend = Tokenizer(models.BPE())
+    backend.pre_tokenizer = pre_tokenizer
+    backend.train_from_iterator(texts, trainers.BpeTrainer(vocab_size=1500, show_progress=False, **options))
+    model = json.loads(backend.to_str())["model"]
+    return {"vocab": model["vocab"], "merges": [tuple(pair) for pair in model["merges"]]}
+
+
+def like_llama(texts):
+    """SentencePiece BPE with byte fallback."""
+    first = ["<unk>", "<s>", "</s>", *(f"<0x{byte:02X}>" for byte in range(256))]
+    texts = [text.replace("\n", " ").replace("中", "") for text in texts]
+    return LlamaTokenizer(**learned_bpe(pre_tokenizers.Metaspace(), texts, special_tokens=first), add_bos_token=True)
+
+
+def like_qwen(texts):
+    """Its own pattern for splitting. The merges know no borders, so any other split shows in the ids."""
+    everything = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+    return Qwen2Tokenizer(**learned_bpe(everything, texts, initial_alphabet=everything.alphabet()))
+
+
+@pytest.mark.parametrize("family", [like_llama, like_qwen])
+def test_ids_of_other_tokenizer_families(tmp_path, family):
+    texts = [*awkward(2000), *prose(50), "a <s> b </s>", "▁ ▁▁x<0x41>"]
+    family(texts[:2050]).save_pretrained(tmp_path / "tokenizer")
+    loaded = AutoTokenizer.from_pretrained(tmp_path / "tokenizer")
+    expected = [[*ids, loaded.eos_token_id] for ids in loaded(texts, split_special_tokens=True)["input_ids"]]
+    assert tokenized(tmp_path, tmp_path / "tokenizer", path=write_jsonl(tmp_path / "a.jsonl", texts)) == expected
+    assert (expected[0][0] == loaded.bos_token_id) == (family is like_llama)
+    assert engine_of(tmp_path) == "gigatoken"
 
 
 def test_large_ids_survive_and_bos_and_eos_appear_once(tmp_path):

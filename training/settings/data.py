@@ -80,7 +80,7 @@ class Source(Section):
     """What one document is in plain text. Paragraphs are separated by blank lines."""
 
     delimiter: Annotated[str, Field(min_length=1, max_length=1)] | None = None
-    """The column separator, if it is not the comma of CSV or the tab of TSV."""
+    """The column separator, if it is not a comma, semicolon or tab."""
 
     encoding: str = "utf-8"
     """Encoding of text, JSON and CSV files."""

@@ -44,8 +44,12 @@ def lookup(record: Any, field: str) -> Any:
     return value
 
 
+def fields_used(source: Source) -> list[str]:
+    parts = template_parts(source.prompt or "") + template_parts(source.completion or "")
+    return [field for _, field in parts if field] or [source.messages or source.text]
+
+
 def columns_used(source: Source, columns: list[str]) -> list[str]:
     """Those of a table's columns that the source reads."""
-    parts = template_parts(source.prompt or "") + template_parts(source.completion or "")
-    fields = [field for _, field in parts if field] or [source.messages or source.text]
+    fields = fields_used(source)
     return [column for column in columns if any(column in (field, *_steps(field)[:1]) for field in fields)]

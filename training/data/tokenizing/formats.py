@@ -12,7 +12,7 @@ from typing import IO, Any
 from pydantic_core import from_json
 
 from training.data.pieces import Extent
-from training.data.tokenizing.fields import BadRecord, columns_used, too_large
+from training.data.tokenizing.fields import BadRecord, columns_used, fields_used, too_large
 from training.data.tokenizing.streams import BLOCK, open_bytes, open_text
 from training.settings.data import Source
 
@@ -156,9 +156,17 @@ def read_json(extent: Extent, source: Source) -> Records:
             raise BrokenFile(values.line, "more follows the end of the JSON array")
 
 
+def _delimiter(extent: Extent, source: Source) -> str:
+    """The one with which the header has the source's fields. Spreadsheets in many countries write semicolons."""
+    with open_text(extent, source) as text:
+        header = text.read(BLOCK).lstrip("\n").partition("\n")[0]
+    choices = "\t,;" if extent.format == "tsv" else ",;\t"
+    return max(choices, key=lambda each: len(columns_used(source, [name.strip(' "') for name in header.split(each)])))
+
+
 def read_csv(extent: Extent, source: Source) -> Records:
     csv.field_size_limit(source.max_document_bytes)
-    delimiter = source.delimiter or {"csv": ",", "tsv": "\t"}[extent.format]
+    delimiter = source.delimiter or _delimiter(extent, source)
     header: list[str] = []
     with open_text(extent, source) as text:
         lines = iter(lambda: text.readline(2 * source.max_document_bytes), "")
@@ -189,8 +197,7 @@ def _header(row: list[str], line: int, source: Source) -> list[str]:
     names = [name.strip() for name in row]
     used = columns_used(source, names)
     if not used:
-        problem_text = f"the header {names} lacks the source's fields; check their names, and `delimiter`"
-        raise BrokenFile(line, problem_text)
+        raise BrokenFile(line, f"the header {names} lacks {fields_used(source)}; check the names, and `delimiter`")
     if len(set(used)) < len(used):
         raise BrokenFile(line, f"the header {names} names a column twice")
     return names

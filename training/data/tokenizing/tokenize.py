@@ -16,7 +16,7 @@ from training.data.tokenizing.layout import SUMMARY
 from training.data.tokenizing.pipeline import load_pipeline
 from training.data.tokenizing.supervised import SupervisedEncoder
 from training.data.tokenizing.writer import ShardWriter, Tokenized
-from training.errors import UserError, notify
+from training.errors import notify
 from training.settings.data import Source
 from training.store.files import committing, write_json
 
@@ -60,7 +60,6 @@ class PieceTokenizer:
         writer = ShardWriter(folder, self.reference.id_limit)
         counts = Counter(empty_documents=0, bad_records=0)
         for extent in piece.extents:
-            _require_unchanged(extent)
             for batch in _batches(read_documents(extent, source, counts)):
                 tokenized = self._answers(batch, extent, source, counts) if source.supervised else self._texts(batch)
                 if tokenized:
@@ -87,12 +86,6 @@ class PieceTokenizer:
             return None
         ids, masks, sizes, hashes = map(list, zip(*encoded, strict=True))
         return Tokenized(np.concatenate(ids), np.concatenate(masks), np.array(list(map(len, ids))), hashes, sizes)
-
-
-def _require_unchanged(extent: Extent) -> None:
-    path = Path(extent.file.path)
-    if not path.is_file() or path.stat().st_size != extent.file.size:
-        raise UserError(f"{path} has changed or gone since it was hashed; start the workflow again")
 
 
 def _batches(documents: Iterable[Document]) -> Iterator[list[Document]]:
