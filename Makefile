@@ -9,19 +9,20 @@ run: env
 	@samerun status
 
 test: lint
-	pytest -m "not slow" $(PYTEST_ARGS)
+	pytest -n 2 --dist worksteal -m "not slow" $(PYTEST_ARGS)
 
 test-all: lint
-	pytest $(PYTEST_ARGS)
+	pytest -n 2 --dist worksteal $(PYTEST_ARGS)
 
-lint: env
+lint: $(VENV)/.dev
 	ruff check .
 	ruff format --check .
 	snakefmt --check workflow
 	mypy
 
-bench: env
+bench: $(VENV)/.dev
 	python -m benchmarks.speed
+	python -m benchmarks.overheads
 
 env: $(VENV)/.installed
 
@@ -29,4 +30,8 @@ $(VENV)/.installed: envs/requirements.txt pyproject.toml
 	$(PYTHON) -m venv $(VENV)
 	$(VENV)/bin/pip install --quiet -r envs/requirements.txt
 	$(VENV)/bin/pip install --quiet --no-deps --no-build-isolation --editable .
+	touch $@
+
+$(VENV)/.dev: $(VENV)/.installed envs/requirements-dev.txt
+	$(VENV)/bin/pip install --quiet -r envs/requirements-dev.txt
 	touch $@

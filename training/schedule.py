@@ -49,7 +49,8 @@ def build_schedule(settings: Schedule, peak: float, steps: int, steps_per_epoch:
         pieces += [(warmup, settings.name, (begin, end, peak, floor)), (end, "constant", (floor,))]
     elif settings.name == "epoch_decay":
         assert settings.gamma and steps_per_epoch
-        pieces.append((warmup, "staircase", (peak, settings.gamma, steps_per_epoch)))
+        stairs = (max(warmup, steps_per_epoch), "staircase", (peak, settings.gamma, steps_per_epoch))
+        pieces += [(warmup, "constant", (peak,)), stairs]
     else:
         pieces.append((warmup, "constant", (peak,)))
     if settings.cooldown_steps:

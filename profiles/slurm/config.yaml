@@ -14,6 +14,9 @@ slurm-status-command: squeue
 slurm-init-seconds-before-status-checks: 8
 slurm-requeue: true
 
+# A short job that is preempted ends as FAILED before Slurm requeues it. Training restarts itself and is never retried.
+retries: 3
+
 # The store decides what is stale, and samerun has a lock of its own that a kill cannot leave behind.
 rerun-triggers: mtime
 rerun-incomplete: true

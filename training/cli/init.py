@@ -32,6 +32,8 @@ def main(arguments: Namespace) -> None:
         raise UserError(f"{folder}: {error.strerror}") from None
     (folder / "workflow" / "Snakefile").write_text(SNAKEFILE)
     copy_profiles(folder)
+    if not (folder / "experiments").exists():
+        shutil.copytree(ASSETS / "experiments", folder / "experiments", ignore=shutil.ignore_patterns("__pycache__"))
     if not (folder / "config.yaml").exists():
         shutil.copyfile(ASSETS / "config.yaml", folder / "config.yaml")
     if not (folder / ".gitignore").exists():

@@ -9,7 +9,6 @@ from typing import Any
 
 from training.cli.common import chosen_specs, open_planner
 from training.errors import UserError
-from training.launch.local import rank_environments, wait_for
 from training.results.comparison import compare_with_bundle
 from training.spec import RunSpec
 from training.store.files import read_json
@@ -69,11 +68,10 @@ def _steps(spec: RunSpec, first: int | None, last: int | None) -> tuple[int, int
 
 def _replay(spec: RunSpec, first: int, last: int, ranks: int) -> dict[str, Any]:
     with tempfile.TemporaryDirectory() as name:
-        run_file, answer = Path(name, "run.json"), Path(name, "answer.json")
+        run_file, answer = Path(name, "run.json"), Path(name, "difference.json")
         here = spec.model_copy(update={"engine": spec.engine.model_copy(update={"devices_per_node": ranks})})
         run_file.write_text(here.model_dump_json(by_alias=True), encoding="utf-8")
-        command = [sys.executable, "-m", "training.trainer.replay", str(run_file), str(first), str(last), str(answer)]
-        wait_for([subprocess.Popen(command, env=environment) for environment in rank_environments(ranks, Path(name))])
+        subprocess.run([sys.executable, "-m", "training.launch.replay", *map(str, (run_file, first, last, ranks))])
         if not answer.exists():
             raise UserError(f"the replay of run {spec.name} failed; the cause is above")
         return read_json(answer)

@@ -50,7 +50,7 @@ def submit(spec: RunSpec, run_file: Path) -> str:
         qos=resources.qos,
         constraint=resources.constraint,
         wckey=None,
-        signal_delay_s=min(resources.signal_seconds, resources.minutes * 30) or resources.signal_seconds,
+        signal_delay_s=resources.warning_seconds,
         stderr_to_stdout=True,
         additional_parameters={"requeue": True}
         | {key.replace("-", "_"): value for key, value in resources.sbatch.items()},

@@ -47,7 +47,8 @@ def _end(spec: RunSpec, status: int) -> int:
     if preempted not in ("N/A", "None"):
         interruption = "preempted"
     elif state != "RUNNING":  # cancelled, requeued or failed by Slurm, which then knows what comes next
-        interruption = "interrupted"
+        nodes = query("sinfo", f"--nodes={os.environ['SLURM_JOB_NODELIST']}", "--format=%T") or []
+        interruption = "node failure" if any(node.startswith("down") for node in nodes) else "interrupted"
     elif attempt.note("ending").get("reason") == "warned":
         interruption = "time limit"
     elif status == 128 + signal.SIGKILL and not attempt.first_fault():

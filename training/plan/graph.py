@@ -2,6 +2,7 @@
 
 import math
 from collections import defaultdict
+from itertools import pairwise
 from pathlib import Path
 
 from training.plan.code import generation
@@ -34,7 +35,7 @@ class Graph:
             self._connect(leg)
         for waits in self._waits.values():
             chain = [waits[step] for step in sorted(waits)]
-            for earlier, later in zip(chain, chain[1:], strict=False):
+            for earlier, later in pairwise(chain):
                 later.needs.append(earlier)
         for leg in self.legs.all:
             self._waits[leg][min(self._waits[leg])].needs += self._prerequisites(leg)

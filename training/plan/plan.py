@@ -12,6 +12,7 @@ from typing import Any
 from filelock import FileLock
 from pydantic_core import to_json
 
+from training.errors import UserError, notify
 from training.plan.code import Snapshot, generation
 from training.plan.graph import Graph, publication_key
 from training.plan.inputs import Inputs
@@ -116,11 +117,15 @@ class Planner:
         write_json(file, registration | {"uses": sorted(uses)})
 
     def current_specs(self) -> list[RunSpec]:
-        """For commands that look at runs. While inputs are yet to be hashed or counted: the runs as last planned."""
-        plan = self.plan()
-        if plan.decided:
-            return [spec for spec in plan.specs if spec.name in plan.runs]
+        """For commands that look at runs. If no plan can be made right now: the runs as last planned."""
         files = read_json(self.store.registration(self.results), {}).get("runs", [])
+        try:
+            if (plan := self.plan()).decided:
+                return [spec for spec in plan.specs if spec.name in plan.runs]
+        except UserError as error:
+            if not files:
+                raise
+            notify(f"warning: {error}")
         return [spec for file in files if (spec := RunSpec.read(self.store.root / file)).store == self.store.root]
 
     def _write_task(self, task: Task, python: str) -> None:

@@ -45,7 +45,7 @@ class Prepared:
         unrelated = ("sources", "validation", "test", "skip_steps", "piece_bytes", "repeated_prefixes", "mixture")
         names = data.training_sources()
         weights = [data.mixture[name] for name in names] if isinstance(data.mixture, dict) and len(names) > 1 else None
-        documents = list(self.source_identities(names).values())
+        documents = self.source_identities(names)  # with their names, which seed each shuffle
         return data.identity(without=unrelated) | {"documents": documents, "weights": weights}
 
 

@@ -94,9 +94,7 @@ class TokenPlanner:
                         0,
                     )
                 task.arguments["pieces"].append((piece, entry))
-                task.arguments["stamps"] |= {
-                    path: self.inputs.stamps[path] for path in (e.file.path for e in piece.extents)
-                }
+                task.arguments["stamps"] |= {path: self.inputs.stamps[path] for path in piece.paths()}
                 self._makers[entry] = task
                 filled += piece.size
             needs[self._makers[entry]] = None

@@ -61,6 +61,11 @@ class Resources(Section):
         return time
 
     @property
+    def warning_seconds(self) -> int:
+        """Slurm sends a signal that is due before the job's start at once, so a short limit gets a shorter notice."""
+        return self.signal_seconds if self.signal_seconds < self.minutes * 45 or not self.minutes else self.minutes * 15
+
+    @property
     def minutes(self) -> int:
         match = _DURATION.fullmatch(self.time)
         assert match

@@ -102,7 +102,8 @@ class Settings(Section):
         return min(filter(None, limits))
 
     def as_written(self) -> dict[str, Any]:
-        return self.model_dump(mode="json", by_alias=True)
+        """For results and services. The set-up lines are left out, since people export their tokens there."""
+        return self.model_dump(mode="json", by_alias=True, exclude={"resources": {"setup"}})
 
 
 class SettingsFile(Settings):

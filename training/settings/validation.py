@@ -62,7 +62,7 @@ def _suggestion(key: Key) -> str:
     close = difflib.get_close_matches(name.lower(), siblings, n=1)
     elsewhere = [".".join(path) for path in known if path[-1] == name]
     if "." in name:
-        return "; dotted keys belong in `runs`, `sweep` and --config, so write it as a nested section"
+        return "; dotted keys belong in `runs` and `sweep`, so write it as a nested section"
     if elsewhere or close:
         return f"; did you mean {(close or elsewhere)[0]}?"
     return f"; known here: {', '.join(siblings)}"

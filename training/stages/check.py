@@ -30,8 +30,7 @@ def run(settings: Settings, engine: EngineSpec, data: DataSpec, entry: Path) -> 
         write_json(draft / "check.json", report | {"model": model})
     for source in report["sources"]:
         epochs = f", {source['epochs']:.3g} epochs" if source["epochs"] is not None else ""
-        notify(
-            f"{source['source']} ({source['role']}): {source['documents']:,} documents, {source['tokens']:,} tokens{epochs}"
-        )
+        size = f"{source['documents']:,} documents, {source['tokens']:,} tokens"
+        notify(f"{source['source']} ({source['role']}): {size}{epochs}")
     for warning in report["warnings"]:
         notify(f"warning: {warning}")

@@ -16,7 +16,7 @@ def run(source: Source, tokenizer: Path, pieces: list[tuple[Piece, Path]], stamp
         for piece, entry in pieces:
             if entry.exists():
                 continue
-            hashed = {extent.file.path: stamps[extent.file.path] for extent in piece.extents}
+            hashed = {path: stamps[path] for path in piece.paths()}
             require_unchanged(hashed)
             yield piece, source, entry
             try:

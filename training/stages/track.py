@@ -12,5 +12,5 @@ def run(run: Path, key: str) -> None:
     log = open_log(spec)
     assert log
     sync_log(log, spec)
-    if log.close():  # else W&B is down, and the next call tries again
+    if log.close(wait=None):  # else W&B is down, and the next call tries again
         write_json(spec.trajectory.final.result(key), {"step": log.logged_step})

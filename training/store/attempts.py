@@ -53,7 +53,7 @@ class Attempt:
     def first_fault(self) -> dict[str, Any]:
         """The cause: once one rank fails, the others fail for want of it."""
         faults = [read_json(file) for file in self.folder.glob("fault-*.json")]
-        return min(faults, key=lambda fault: (fault["reason"] == "crashed", fault["time"]), default={})
+        return min(faults, key=lambda fault: (fault["reason"] == "lost rank", fault["time"]), default={})
 
 
 @dataclass(frozen=True)

@@ -62,8 +62,7 @@ class Trajectory(BaseModel, frozen=True):
         return state.step if state else self.start
 
     def divergence(self) -> State | None:
-        states = self.states()
-        return states[-1] if states and states[-1].diverged else None
+        return next((state for state in self.states() if state.diverged), None)
 
     def shared_steps(self, other: "Trajectory") -> int:
         """The last step at which the two are still the same run; -1 if they never are."""

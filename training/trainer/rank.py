@@ -1,5 +1,7 @@
 """A rank's process from start to exit: signals first, then the slow imports, and a named cause for any failure."""
 
+import gc
+import importlib
 import os
 import shutil
 import sys
@@ -21,6 +23,7 @@ MEMORY_ADVICE = (
     "for the host's memory, raise resources.memory"
 )
 _OUT_OF_MEMORY = ("out of memory", "can't allocate memory", "MemoryError")
+_PEER_GONE = ("Connection reset by peer", "Connection closed by peer", "Broken pipe", "remote process exited")
 _DISK_FULL = ("No space left on device", "Disk quota exceeded")
 
 
@@ -29,14 +32,12 @@ def run_rank(run_file: Path, watch: Watch) -> NoReturn:
     spec, rank = RunSpec.read(run_file), int(os.environ["RANK"])
     attempt = Attempt(Path(os.environ[ATTEMPT_VARIABLE])) if ATTEMPT_VARIABLE in os.environ else None
     hang_seconds = spec.settings.resources.hang_minutes * 60
-    os.environ.setdefault("HF_HUB_OFFLINE", "1")
-    os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
-    os.environ.setdefault("TORCHINDUCTOR_CACHE_DIR", str(spec.trajectory.lineage / "compiled"))
     status = 1
     try:
         if attempt:
             _log_to(attempt.log(rank))
             watch.guard(spec.job, attempt, rank, hang_seconds)
+        import_trainer(spec)
         from training.trainer.loop import train
         from training.trainer.start import agree_on_attempt, join_ranks, start_trainer
 
@@ -62,6 +63,18 @@ def run_rank(run_file: Path, watch: Watch) -> NoReturn:
         os._exit(status)  # an orderly exit would wait for threads that wait for ranks that are gone
 
 
+def import_trainer(spec: RunSpec) -> None:
+    """The slow imports. They make objects that live for good, so looking for garbage among them only costs time."""
+    os.environ.setdefault("HF_HUB_OFFLINE", "1")
+    os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
+    os.environ.setdefault("TORCHINDUCTOR_CACHE_DIR", str(spec.trajectory.lineage / "compiled"))
+    gc.disable()
+    for module in ("training.trainer.start", "transformers.modeling_utils", "transformers.models.auto.modeling_auto"):
+        importlib.import_module(module)
+    gc.freeze()
+    gc.enable()
+
+
 def _log_to(path: Path) -> None:
     with path.open("ab") as log:
         for stream in (sys.stdout, sys.stderr):
@@ -78,4 +91,6 @@ def _diagnose(error: BaseException, spec: RunSpec) -> tuple[str, str]:
         return "disk full", f"there is no room in {store}; free some, for instance with `samerun gc`"
     if any(sign in summary for sign in _OUT_OF_MEMORY):
         return "out of memory", f"{summary}. {MEMORY_ADVICE}"
+    if any(sign in summary for sign in _PEER_GONE):
+        return "lost rank", f"another rank ended without a word, as after a kill. If memory ran out: {MEMORY_ADVICE}"
     return "crashed", summary

@@ -1,15 +1,9 @@
 """One rank of `samerun verify`: trains some steps again, commits nothing, and compares them with their records."""
 
 import os
-import sys
-from pathlib import Path
 from typing import Any
 
-import torch.distributed as dist
-
-from training.errors import plain_errors
 from training.spec import RunSpec
-from training.store.files import write_json
 from training.store.states import METRICS, read_rows
 from training.trainer.feed import Feed
 from training.trainer.rank import RENDEZVOUS_VARIABLE
@@ -40,12 +34,3 @@ def replay(spec: RunSpec, first: int, last: int) -> dict[str, Any]:
         if tensors := [name for name, checksum in state.record.tensors.items() if checksums[name] != checksum]:
             return {"step": state.step} | found | {"tensors": tensors, "tensors_at": state.step}
     return found
-
-
-if __name__ == "__main__":
-    with plain_errors():
-        difference = replay(RunSpec.read(Path(sys.argv[1])), int(sys.argv[2]), int(sys.argv[3]))
-    if dist.get_rank() == 0:
-        write_json(Path(sys.argv[4]), difference)
-    dist.barrier()
-    dist.destroy_process_group()

@@ -31,7 +31,7 @@ class Trainer:
         self.feed = Feed(spec, engine.micro_batches())
         self.monitors = Monitors(spec, engine, self._recorder)
         self._tracker = open_log(spec) if self._leads else None
-        self._saver = Saver(attempt, engine, self._after_commit)
+        self.saver = Saver(attempt, engine, self._after_commit)
         self._saved_at = time.monotonic()
 
         way, checkpoint = spec.trajectory, spec.claim.checkpoint
@@ -52,7 +52,7 @@ class Trainer:
         return Flag(max(flag, *self._gather(self._watch.flag)))
 
     def flag(self) -> Flag:
-        self._saver.raise_if_failed()
+        self.saver.raise_if_failed()
         minutes = self.spec.claim.checkpoint.every_minutes
         is_due = minutes is not None and time.monotonic() - self._saved_at > minutes * 60
         return max(self._watch.flag, Flag.SAVE if is_due else Flag.NONE)
@@ -79,7 +79,7 @@ class Trainer:
     def finish(self, reason: str) -> None:
         if reason == "diverged":
             self._commit((), diverged=True)
-        self._saver.wait()
+        self.saver.wait()
         self.monitors.close()
         if self._leads:
             self._recorder.write_progress()
@@ -90,7 +90,7 @@ class Trainer:
 
     def _commit(self, parts: tuple[Part, ...], *, diverged: bool = False) -> None:
         state = self.spec.trajectory.state(self.step)
-        self._saver.save(state, *self._recorder.close_draft(state, diverged=diverged), parts)
+        self.saver.save(state, *self._recorder.close_draft(state, diverged=diverged), parts)
         self._watch.made_progress()
 
     def _after_commit(self) -> None:

@@ -10,6 +10,7 @@ from enum import IntEnum
 from training.store.attempts import Attempt, Job
 
 START_UP_SECONDS = 600
+NOTICES = {signal.SIGUSR2, signal.SIGTERM}
 
 
 class Flag(IntEnum):
@@ -38,7 +39,7 @@ class Watch:
             signal.SIGINT: Flag.STOPPED,
         }.items():
             signal.signal(number, lambda *_, flag=flag: self._raise(flag))  # type: ignore[misc]
-        signal.pthread_sigmask(signal.SIG_UNBLOCK, {signal.SIGUSR2, signal.SIGTERM})
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, NOTICES)
 
     def guard(self, job: Job, attempt: Attempt, rank: int, hang_seconds: float) -> None:
         self._patience = hang_seconds

@@ -4,9 +4,10 @@ checkpoint fetch:
         session.needs("fetch"),
     output:
         RECEIPT.format(stage="fetch"),
+    retries: 0
+    localrule: True
     conda:
         session.environment
-    localrule: True
     params:
         label=session.label("fetch"),
     message:
@@ -21,9 +22,10 @@ checkpoint scan:
         session.needs("scan"),
     output:
         RECEIPT.format(stage="scan"),
+    retries: 0
+    localrule: True
     conda:
         session.environment
-    localrule: True
     params:
         label=session.label("scan"),
     message:

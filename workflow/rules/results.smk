@@ -4,9 +4,10 @@ rule publish:
         session.needs("publish"),
     output:
         RECEIPT.format(stage="publish"),
+    retries: 0
+    localrule: True
     conda:
         session.environment
-    localrule: True
     params:
         label=session.label("publish"),
     message:
@@ -21,9 +22,10 @@ rule plots:
         session.needs("plots"),
     output:
         RECEIPT.format(stage="plots"),
+    retries: 0
+    localrule: True
     conda:
         session.environment
-    localrule: True
     params:
         label=session.label("plots"),
     message:
@@ -38,9 +40,10 @@ rule report:
         session.needs("report"),
     output:
         RECEIPT.format(stage="report"),
+    retries: 0
+    localrule: True
     conda:
         session.environment
-    localrule: True
     params:
         label=session.label("report"),
     message:

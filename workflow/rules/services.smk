@@ -4,9 +4,10 @@ rule track:
         session.needs("track"),
     output:
         RECEIPT.format(stage="track"),
+    retries: 0
+    localrule: True
     conda:
         session.environment
-    localrule: True
     params:
         label=session.label("track"),
     message:
@@ -21,9 +22,10 @@ rule upload:
         session.needs("upload"),
     output:
         RECEIPT.format(stage="upload"),
+    retries: 0
+    localrule: True
     conda:
         session.environment
-    localrule: True
     params:
         label=session.label("upload"),
     message:

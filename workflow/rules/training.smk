@@ -4,9 +4,10 @@ rule train:
         session.needs("train"),
     output:
         RECEIPT.format(stage="train"),
+    retries: 0
+    localrule: True
     conda:
         session.environment
-    localrule: True
     threads: 0
     params:
         label=session.label("train"),

@@ -1,0 +1,133 @@
+"""What samerun costs beside the steps, each as a ratio to something measured in the same run.
+
+python -m benchmarks.overheads [planning] [start] [saving] [memory]
+"""
+
+import contextlib
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+from benchmarks.experiments import planner_for
+from training import cli
+from training.launch import jobs
+from training.plan.direct import PREPARATION, run_directly
+from training.spec import RunSpec
+from training.store.states import METRICS, read_rows
+
+ROUNDS = 3
+QUIET = {"evaluation": {"every_steps": None, "at_start": False}, "schedule": {"name": "constant", "min_lr_ratio": None}}
+IMPORTS = "import os, torch; from transformers import LlamaForCausalLM; os._exit(0)"
+
+
+def timed(action: Callable[[], Any]) -> float:
+    started = time.perf_counter()
+    action()
+    return time.perf_counter() - started
+
+
+def prepared(overrides: dict[str, Any]) -> tuple[RunSpec, Path]:
+    planner = planner_for(QUIET | overrides)
+    return run_directly(planner, PREPARATION).specs[0], planner.folder / "runs" / "main.json"
+
+
+def train(spec: RunSpec, run_file: Path) -> Iterator[int]:
+    """Trains as the local profile does, and yields rank 0's process id every now and then while it lives."""
+    jobs.submit(spec, run_file, "local", again=False)
+    while jobs.is_alive(spec.job):
+        for attempt in spec.job.attempts()[-1:]:
+            yield from attempt.note("processes").get("pids", [])[:1]
+        time.sleep(0.2)
+
+
+def planning() -> None:
+    cli.main(["init", "."])
+
+    def dry_run(*words: str) -> float:
+        command = ["snakemake", "--profile", "local", "all", "-n", *words]
+        return statistics.median(
+            timed(lambda: subprocess.run(command, check=True, capture_output=True)) for _ in range(ROUNDS)
+        )
+
+    run_directly(planner_for({"train.steps": 2}))
+    Path("Empty").write_text("rule all:\n    input: []\n")
+    bare = dry_run("--snakefile", "Empty")
+    idle = dry_run("--config", "train={steps: 2}")
+    Path("corpus").mkdir()
+    for number in range(10_000):
+        Path("corpus", f"{number}.txt").write_text(f"Document {number}.")
+    run_directly(planner_for({"data.sources.docs": {"path": "corpus"}}), ("scan",))
+    many = dry_run("--config", "data={sources: {docs: {format: auto, path: corpus}}}")
+    print(f"snakemake -n: an empty Snakefile {bare:.1f} s; nothing to do {idle:.1f} s ({idle / bare:.2f}x)")
+    print(f"              10,000 input files {many:.1f} s ({many / bare:.2f}x)")
+
+
+def start() -> None:
+    """The default experiment's two ranks, against one process that only imports."""
+    resumed, imported = [], []
+    for steps in range(1, ROUNDS + 2):
+        spec, run_file = prepared({"train.steps": steps})
+        started = time.time()
+        list(train(spec, run_file))
+        [row] = read_rows(spec.trajectory.final.folder / "metrics.csv")
+        resumed.append(spec.trajectory.final.record.committed - float(row[METRICS.index("step_seconds")]) - started)
+        imported.append(timed(lambda: subprocess.run([sys.executable, "-c", IMPORTS], check=True)))
+    ours, floor = statistics.median(resumed[1:]), statistics.median(imported)
+    print(f"until the first resumed step begins: {ours:.1f} s; imports alone {floor:.1f} s ({ours / floor:.2f}x)")
+
+
+def saving() -> None:
+    """On the speed benchmark's second shape for the save, and on the default experiment's short steps for logging."""
+    from training.trainer.start import join_ranks, start_trainer
+    from training.trainer.watch import Flag, Watch
+
+    os.environ.update(RANK="0", WORLD_SIZE="1", LOCAL_RANK="0")
+    wide = {"hidden_size": 768, "intermediate_size": 2048, "num_hidden_layers": 4, "num_attention_heads": 12}
+    small, _ = prepared({"resources.devices_per_node": 1, "seed": 2})
+    large, _ = prepared({"resources.devices_per_node": 1, "model.settings": wide, "train.global_batch_size": 4})
+    device = join_ranks(small, f"file://{Path('rendezvous').absolute()}")
+    for spec, steps in ((small, 40), (large, 6)):
+        trainer = start_trainer(spec, spec.job.begin_attempt("benchmark", 1, 0), device, Watch())
+        stepping, around, held, whole = 0.0, 0.0, [], []
+        for step in range(1, steps + 1):
+            began = time.perf_counter()
+            batch, flag = trainer.feed.take(step), trainer.flag()
+            entered = time.perf_counter()
+            result = trainer.engine.step(step, batch.micro_batches, batch.supervised_tokens, 1e-3, flag)
+            left = time.perf_counter()
+            trainer.record(step, 1e-3, batch, result)
+            trainer.evaluate_and_save(Flag.NONE)
+            stepping += left - entered
+            around += time.perf_counter() - left + entered - began
+            if spec is large:
+                held.append(timed(lambda: trainer.evaluate_and_save(Flag.SAVE)))  # noqa: B023
+                whole.append(held[-1] + timed(trainer.saver.wait))
+        if spec is small:
+            print(f"batches, logging and the stop flag: {around / stepping:.2%} of a step")
+    pause, total = statistics.median(held), statistics.median(whole)
+    print(f"a save holds training up for {pause:.2f} s of the {total:.2f} s that it takes ({pause / total:.2f}x)")
+
+
+def memory() -> None:
+    peaks = []
+    for seed, steps in enumerate((20, 200)):
+        peak = 0
+        for rank in train(*prepared({"train.steps": steps, "seed": seed, "checkpoint.every_steps": 5})):
+            with contextlib.suppress(OSError):
+                lines = Path(f"/proc/{rank}/status").read_text().splitlines()
+                peak = max([peak, *(int(line.split()[1]) for line in lines if line.startswith("VmHWM"))])
+        peaks.append(peak / 1024)
+    print(f"peak memory: {peaks[0]:.0f} MB over 20 steps, {peaks[1]:.0f} MB over 200 ({peaks[1] / peaks[0]:.2f}x)")
+
+
+if __name__ == "__main__":
+    parts = {part.__name__: part for part in (planning, start, saving, memory)}
+    for name in sys.argv[1:] or parts:
+        with tempfile.TemporaryDirectory() as scratch, contextlib.chdir(scratch):
+            parts[name]()

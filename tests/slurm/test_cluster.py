@@ -1,0 +1,133 @@
+"""`snakemake --profile slurm all` on a real cluster, under everything that a cluster does to a job."""
+
+import os
+import signal
+
+import pytest
+
+from tests.support.faults import stepping
+from tests.support.lab import wait_until
+from tests.support.studies import COOLDOWNS, steps_executed, trained_alone
+from training.launch.jobs import is_alive
+from training.plan.direct import PREPARATION
+
+pytestmark = pytest.mark.slurm
+
+RUN = {"train.steps": 300, "checkpoint": {"every_steps": 10}}
+TWO_NODES = {"resources": {"device": "cpu", "nodes": 2, "partition": "gpu", "cpu_partition": "cpu"}}
+
+
+def undisturbed(new_lab):
+    lab = new_lab(RUN)
+    lab.run_to_results()
+    return lab.outcome()
+
+
+def started(lab):
+    wait_until(lambda: list(lab.store.glob("runs/*/*/jobs/*/attempts/*")) or lab.calls[-1].poll(), "a training job")
+    assert lab.calls[-1].poll() is None, lab.calls[-1].output()
+    return lab.spec()
+
+
+def test_the_main_job(cluster, new_lab, faults):
+    lab = new_lab(RUN | {"resources": {"nodes": 2}, "evaluation.at_start": True})
+    (lab.folder / "profiles/slurm/site.yaml").write_text("resources: {partition: gpu, setup: [export SITE=ours]}")
+    faults.brake()
+    call = lab.start_snakemake(profile="slurm")
+    spec = started(lab)
+    first = stepping(spec.job)
+    ranks = cluster.ranks().values()
+    assert len({rank["SLURMD_NODENAME"] for rank in ranks}) == 2
+    assert {rank["SITE"] for rank in ranks} == {"ours"}
+
+    config = (lab.folder / "config.yaml").read_text()
+    (lab.folder / "config.yaml").write_text("the user: goes on editing")
+    wait_until(spec.trajectory.state(0).result(spec.evaluation_keys["validation"]).exists, "an evaluation")
+    assert is_alive(spec.job)
+    cluster.preempt()
+    stepping(spec.job, after=first)
+    faults.release()
+    lab.finish(call)
+
+    (lab.folder / "config.yaml").write_text(config)
+    assert lab.outcome() == undisturbed(new_lab)
+    before, after = lab.manifest()["allocations"]
+    assert (before["reason"], after["reason"], before["job_id"]) == ("preempted", "finished", after["job_id"])
+    assert after["first_step"] == before["last_step"] + 1
+    assert "SITE=ours" not in (lab.results / "report.html").read_text() + str(lab.manifest())
+    assert "Nothing to be done" in lab.snakemake(profile="slurm")
+
+
+def test_every_fault_of_a_cluster(cluster, new_lab, faults):
+    lab = new_lab(RUN | TWO_NODES | {"evaluation.inline": True, "checkpoint.every_steps": 2})
+    lab.run(PREPARATION)
+    faults.brake()
+    call = lab.start_snakemake(profile="slurm")
+    job = started(lab).job
+    attempt = stepping(job)
+    job_id = attempt.note("start")["job_id"]
+
+    cluster.configure("SlurmctldParameters=preempt_send_user_signal")
+    cluster.preempt()
+    attempt = stepping(job, after=attempt)
+
+    os.killpg(call.pid, signal.SIGKILL)  # from here on the job looks after itself
+    os.kill(max(cluster.ranks()), signal.SIGKILL)
+    attempt = stepping(job, after=attempt)
+
+    cluster.call("scancel", "--signal=USR2", job_id)  # what Slurm sends before the time limit
+    attempt = stepping(job, after=attempt)
+
+    call = lab.start_snakemake(profile="slurm")
+    wait_until(lambda: f"attached to job {job_id}" in call.output(), "Snakemake to attach")
+    cluster.call("scontrol", "update", f"nodename={cluster.nodes_of(job_id)[1]}", "state=down", "reason=test")
+    attempt = stepping(job, after=attempt)
+
+    os.kill(int((cluster.folder / "pid" / cluster.nodes_of(job_id)[0]).read_text()), signal.SIGKILL)
+    attempt = stepping(job, after=attempt)
+    wait_until(
+        lambda: {rank["SAMERUN_ATTEMPT"] for rank in cluster.ranks().values()} == {str(attempt.folder)}, "orphans"
+    )
+
+    cluster.call("scancel", job_id)
+    assert "was cancelled" in lab.finish(call, succeeds=False)
+    assert cluster.call("squeue", "-h", "-t", "pending,running") == ""
+
+    faults.release()
+    lab.snakemake(profile="slurm")
+    assert lab.outcome() == undisturbed(new_lab)
+    allocations = lab.manifest()["allocations"]
+    reasons = [allocation["reason"] for allocation in allocations]
+    assert reasons.pop(1) in ("killed", "lost rank")  # by whether Slurm or the other rank notices first
+    assert reasons == ["preempted", "time limit", "node failure", "node failure", "interrupted", "finished"]
+    assert all(allocations[n + 1]["first_step"] == allocations[n]["last_step"] + 1 for n in (0, 2))
+    assert not cluster.ranks()
+
+
+@pytest.mark.slow
+def test_five_time_limits_in_a_row_and_ctrl_c(cluster, new_lab, faults):
+    lab = new_lab(RUN | TWO_NODES | {"resources.time": 2, "resources.signal_seconds": 75, "resources.max_restarts": 1})
+    lab.run(PREPARATION)
+    faults.brake()
+    call = lab.start_snakemake(profile="slurm")
+    job, attempt = started(lab).job, None
+    while len(job.attempts()) < 6 or attempt != job.attempts()[-1]:
+        attempt = stepping(job, after=attempt)
+    os.killpg(call.pid, signal.SIGINT)
+    assert "saved and stopped" in lab.finish(call, succeeds=False)
+    assert not is_alive(job)
+    faults.release()
+    lab.snakemake(profile="slurm")
+    assert lab.outcome() == undisturbed(new_lab)
+    assert [allocation["reason"] for allocation in lab.manifest()["allocations"]][:6] == ["time limit"] * 5 + [
+        "stopped"
+    ]
+
+
+@pytest.mark.slow
+def test_cooldowns_share_their_trunk(cluster, new_lab):
+    lab = new_lab(COOLDOWNS | {"evaluation.inline": True})
+    lab.snakemake(profile="slurm")
+    assert steps_executed(lab) == 440
+    for steps in (100, 200, 400):
+        assert lab.outcome(f"steps={steps}") == trained_alone(new_lab, steps)

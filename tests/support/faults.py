@@ -1,0 +1,34 @@
+"""The test's side of `injected/sitecustomize.py`, and a view of a live job."""
+
+import json
+
+from tests.support.lab import wait_until
+
+
+class Faults:
+    def __init__(self, folder):
+        self.folder = folder
+        folder.mkdir()
+
+    def brake(self):
+        (self.folder / "brake").touch()
+
+    def release(self):
+        (self.folder / "brake").unlink()
+
+    def set_trap(self, event, pattern, number):
+        (self.folder / "trap.json").write_text(json.dumps([event, pattern, int(number)]))
+
+    def wait_for_trap(self):
+        wait_until(lambda: not (self.folder / "trap.json").exists(), "the trap to spring")
+
+
+def stepping(job, after=None):
+    """Waits until an attempt later than `after` has made a step, and returns it."""
+
+    def attempt():
+        assert not job.failure.exists(), job.failure.read_text()
+        attempts = job.attempts()
+        return attempts and attempts[-1] != after and attempts[-1].note("progress") and attempts[-1]
+
+    return wait_until(attempt, "training to make a step")
