@@ -12,19 +12,19 @@ from torch import Tensor
 
 from training.data.loading.samples import MicroBatch
 from training.engine.backends import warn_once
-from training.engine.block_transforms import compile_block, compiled_length, recompute_in_backward
 from training.engine.flops import flops_per_token
 from training.engine.initial_weights import fill_initial_weights
 from training.engine.norms import measure_norms
 from training.engine.process import configure_process
 from training.engine.sharding import Sharding
 from training.engine.spec import Backends, EngineSpec
+from training.engine.transforms import compiled_length, compiled_loss_kernel, transform_block
 from training.errors import UserError
 from training.model.attention import stock_implementation, use_mask_free_attention
 from training.model.build import build_model, build_skeleton, derive_seed
 from training.model.checks import check_model
 from training.model.config import is_user_model
-from training.model.fused_loss import flash_kernel, torch_kernel
+from training.model.fused_loss import Kernel, flash_kernel, in_place_kernel
 from training.model.inputs import Inputs, idle_inputs, to_device
 from training.model.objective import Objective
 from training.model.precision import COMPUTE_DTYPE
@@ -55,7 +55,7 @@ class Engine:
         self._rank, self._ranks = dist.get_rank(), dist.get_world_size()
         self._micro_batch_count = spec.train.global_batch_size // backends.micro_batch_size
         self._check_rounds()
-        configure_process(spec, backends)
+        configure_process(spec, backends, device)
 
         self.module = _unsharded_model(spec, backends, device)
         self.parameter_count = count_parameters(self.module)
@@ -196,17 +196,14 @@ def _unsharded_model(spec: EngineSpec, backends: Backends, device: torch.device)
     if not is_user_model(spec):
         use_mask_free_attention(model.config, backends.attention, spec.sequence_length)
     for block in blocks_of(model):
-        if spec.train.activation_checkpointing:
-            recompute_in_backward(block, selective=spec.train.activation_checkpointing == "selective")
-        if backends.compile:
-            compile_block(block)
+        transform_block(block, spec.train.activation_checkpointing, compiled=backends.compile)
     return model
 
 
-def _loss_kernel(backends: Backends, device: torch.device) -> Any:
+def _loss_kernel(backends: Backends, device: torch.device) -> Kernel:
     if backends.loss == "flash":
         return flash_kernel
-    return torch.compile(torch_kernel, dynamic=True) if backends.compile and device.type == "cuda" else torch_kernel
+    return compiled_loss_kernel() if backends.compile and device.type == "cuda" else in_place_kernel
 
 
 def _seed_device(device: torch.device, seed: int) -> None:

@@ -3,15 +3,14 @@
 A chunk of tokens goes from hidden states to logits, loss and gradients at once, so nothing is computed twice.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn import functional
 
-LOGITS_PER_CHUNK = {"cpu": 2**24, "cuda": 2**28}
+LOGITS_PER_CHUNK = {"cpu": 2**25, "cuda": 2**29}
 
 
 @dataclass(frozen=True)
@@ -34,20 +33,37 @@ class LogitTransform:
 
 
 # (logits, targets, transform, factor) -> the summed loss, and the gradient of factor x loss. It may overwrite logits.
-Kernel = Callable[[Tensor, Tensor, LogitTransform, Tensor], tuple[Tensor, Tensor]]
+Kernel = Callable[[Tensor, Tensor, LogitTransform, Tensor | None], tuple[Tensor, Tensor]]
 
 
-def torch_kernel(logits: Tensor, targets: Tensor, transform: LogitTransform, factor: Tensor) -> tuple[Tensor, Tensor]:
+def in_place_kernel(
+    logits: Tensor, targets: Tensor, transform: LogitTransform, factor: Tensor | None
+) -> tuple[Tensor, Tensor]:
+    """Makes as few passes over the logits as single operations allow."""
     transformed = transform(logits.float())
-    log_probabilities = transformed.log_softmax(dim=1)
-    loss = -log_probabilities.gather(1, targets[:, None]).sum()
-    probabilities = log_probabilities.exp_()
+    values = torch.log_softmax(transformed, dim=1, out=None if transform.soft_cap else transformed)
+    of_targets = values.gather(1, targets[:, None])
+    gradient = values.exp_().scatter_(1, targets[:, None], of_targets.expm1())
+    if factor is not None:
+        gradient *= factor
+    return -of_targets.sum(), transform.chain(gradient, transformed).to(logits.dtype)
+
+
+def fusable_kernel(
+    logits: Tensor, targets: Tensor, transform: LogitTransform, factor: Tensor | None
+) -> tuple[Tensor, Tensor]:
+    """Written for torch.compile, which turns it into one GPU kernel."""
+    transformed = transform(logits.float())
+    values = transformed.log_softmax(dim=1)
     is_target = torch.arange(logits.shape[1], device=logits.device) == targets[:, None]
-    gradient = torch.where(is_target, probabilities - 1, probabilities).mul_(factor)
-    return loss, transform.chain(gradient, transformed).to(logits.dtype)
+    gradient = (values.exp() - is_target.float()) * (1 if factor is None else factor)
+    losses = -torch.where(is_target, values, 0).sum(dim=1)
+    return losses.sum(), transform.chain(gradient, transformed).to(logits.dtype)
 
 
-def flash_kernel(logits: Tensor, targets: Tensor, transform: LogitTransform, factor: Tensor) -> tuple[Tensor, Tensor]:
+def flash_kernel(
+    logits: Tensor, targets: Tensor, transform: LogitTransform, factor: Tensor | None
+) -> tuple[Tensor, Tensor]:
     from flash_attn.losses.cross_entropy import CrossEntropyLoss
 
     with torch.enable_grad():
@@ -65,16 +81,13 @@ def linear_cross_entropy(
     factor: float,
     kernel: Kernel,
 ) -> tuple[Tensor, Tensor]:
-    """Returns factor x the summed loss, to be differentiated, and the summed loss itself.
-
-    The factor is applied before gradients are rounded to 16 bits, as loss scaling requires.
-    """
+    """Returns factor x the summed loss, to be differentiated, and the summed loss itself."""
     if torch.is_grad_enabled():
         return _LinearCrossEntropy.apply(hidden, weight, bias, targets, transform, factor, kernel)
     loss = hidden.new_zeros((), dtype=torch.float32)
-    for rows in _chunks(hidden, weight):
-        logits = transform(functional.linear(hidden[rows], weight, bias).float())
-        loss += functional.cross_entropy(logits, targets[rows], reduction="sum")
+    for rows, logits in _logit_chunks(hidden, weight, bias):
+        values = transform(logits.float())
+        loss -= torch.log_softmax(values, dim=1, out=values).gather(1, targets[rows, None]).sum()
     return loss * factor, loss
 
 
@@ -91,13 +104,14 @@ class _LinearCrossEntropy(torch.autograd.Function):
         kernel: Kernel,
     ) -> tuple[Tensor, Tensor]:
         loss = hidden.new_zeros((), dtype=torch.float32)
-        factor_on_device = torch.full_like(loss, factor)
+        # Loss scaling must come before the rounding to fp16. Otherwise it is cheaper to scale the results.
+        early_factor = torch.full_like(loss, factor) if hidden.dtype == torch.float16 else None
+        ctx.late_factor = factor if early_factor is None else 1.0
         hidden_grad = torch.empty_like(hidden)
         weight_grad = torch.zeros_like(weight, dtype=torch.float32) if weight.requires_grad else None
         bias_grad = torch.zeros_like(bias, dtype=torch.float32) if bias is not None and bias.requires_grad else None
-        for rows in _chunks(hidden, weight):
-            logits = functional.linear(hidden[rows], weight, bias)
-            chunk_loss, logits_grad = kernel(logits, targets[rows], transform, factor_on_device)
+        for rows, logits in _logit_chunks(hidden, weight, bias):
+            chunk_loss, logits_grad = kernel(logits, targets[rows], transform, early_factor)
             loss += chunk_loss
             torch.mm(logits_grad, weight, out=hidden_grad[rows])
             if weight_grad is not None:
@@ -110,13 +124,27 @@ class _LinearCrossEntropy(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, upstream: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
-        gradients, ctx.gradients = ctx.gradients, None
-        return *(None if gradient is None else gradient.mul_(upstream) for gradient in gradients), *[None] * 4
+        gradients, ctx.gradients, factor = ctx.gradients, None, upstream * ctx.late_factor
+        return *(None if gradient is None else gradient.mul_(factor) for gradient in gradients), *[None] * 4
 
 
-def _chunks(hidden: Tensor, weight: Tensor) -> list[slice]:
-    size = max(128, LOGITS_PER_CHUNK[hidden.device.type] // len(weight) // 128 * 128)
-    return [slice(start, start + size) for start in range(0, len(hidden), size)]
+def chunk_rows(vocabulary: int, device: torch.device) -> int:
+    """A power of two, which divides the usual micro-batches."""
+    rows = min(max(LOGITS_PER_CHUNK[device.type] // vocabulary, 128), 4096)
+    return 1 << (rows.bit_length() - 1)
+
+
+def _logit_chunks(hidden: Tensor, weight: Tensor, bias: Tensor | None) -> Iterator[tuple[slice, Tensor]]:
+    """Each chunk overwrites the one before."""
+    size = chunk_rows(len(weight), hidden.device)
+    buffer = hidden.new_empty(min(size, len(hidden)), len(weight))
+    for start in range(0, len(hidden), size):
+        rows = slice(start, start + size)
+        logits = buffer[: len(hidden[rows])]
+        if bias is None:
+            yield rows, torch.mm(hidden[rows], weight.T, out=logits)
+        else:
+            yield rows, torch.addmm(bias, hidden[rows], weight.T, out=logits)
 
 
 def _add_product(total: Tensor, left: Tensor, right: Tensor) -> None:

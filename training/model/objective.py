@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedConfig
 
 from training.model.attention import is_mask_free
-from training.model.fused_loss import Kernel, LogitTransform, linear_cross_entropy, torch_kernel
+from training.model.fused_loss import Kernel, LogitTransform, in_place_kernel, linear_cross_entropy
 from training.model.inputs import Inputs, idle_inputs
 from training.model.structure import output_layer_of
 
@@ -17,7 +17,7 @@ from training.model.structure import output_layer_of
 class Objective(nn.Module):
     """The loss is computed inside `forward`, because only there does FSDP hold the output layer whole."""
 
-    def __init__(self, model: Any, kernel: Kernel = torch_kernel) -> None:
+    def __init__(self, model: Any, kernel: Kernel = in_place_kernel) -> None:
         super().__init__()
         self.model = model
         self.kernel = kernel

@@ -1,17 +1,29 @@
-"""Activation checkpointing and compilation. Both replace a block's `forward`, so no parameter is renamed."""
+"""Activation checkpointing and compilation. A block's `forward` is replaced, so no parameter is renamed."""
 
 from functools import partial
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selective_checkpoint_contexts
+
+from training.model.fused_loss import Kernel, chunk_rows, fusable_kernel, in_place_kernel
 
 COMPILED_LENGTHS = 8
 EXPENSIVE_OPERATIONS = ("aten::mm", "aten::addmm", "aten::_scaled_dot_product", "flash_attn::")
 
 
-def recompute_in_backward(block: nn.Module, *, selective: bool) -> None:
+def transform_block(block: nn.Module, checkpointing: bool | str, *, compiled: bool) -> None:
+    # One graph break inside a checkpoint leaves the whole block uncompiled, so the checkpoint goes outside if it can.
+    if checkpointing == "selective":
+        _recompute_in_backward(block, selective=True)
+    if compiled:
+        _compile_block(block)
+    if checkpointing is True:
+        _recompute_in_backward(block, selective=False)
+
+
+def _recompute_in_backward(block: nn.Module, *, selective: bool) -> None:
     options = {"context_fn": partial(create_selective_checkpoint_contexts, _keep_products)} if selective else {}
     forward = block.forward
 
@@ -21,10 +33,23 @@ def recompute_in_backward(block: nn.Module, *, selective: bool) -> None:
     block.forward = recomputed
 
 
-def compile_block(block: nn.Module) -> None:
+def _compile_block(block: nn.Module) -> None:
     # Dynamic shapes, or the fall-back after many shapes, would make a batch's kernel depend on the batches before it.
     torch._dynamo.config.recompile_limit = torch._dynamo.config.accumulated_recompile_limit = 4096
+    # transformers sets a context variable inside a block, for which a checkpointed block would silently stay eager.
+    torch._dynamo.config.skip_fwd_side_effects_in_bwd_under_checkpoint = True
     block.forward = torch.compile(block.forward, dynamic=False)
+
+
+def compiled_loss_kernel() -> Kernel:
+    """Compiles for whole chunks of logits only, as the last chunk's size differs from batch to batch."""
+    compiled = torch.compile(fusable_kernel, dynamic=False)
+
+    def dispatch(logits: Tensor, *arguments: Any) -> tuple[Tensor, Tensor]:
+        is_whole = len(logits) == chunk_rows(logits.shape[1], logits.device)
+        return (compiled if is_whole else in_place_kernel)(logits, *arguments)
+
+    return dispatch
 
 
 def compiled_length(length: int, sequence_length: int) -> int:
