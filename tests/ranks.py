@@ -10,7 +10,7 @@ import torch.distributed as dist
 import torch.multiprocessing
 
 # Ranks are forked from one server that has done the slow imports already.
-multiprocessing.set_forkserver_preload(["training.engine.engine", "transformers.models.llama.modeling_llama"])
+multiprocessing.set_forkserver_preload(["tests.engine.tiny", "transformers.models.llama.modeling_llama", "peft"])
 
 
 def on_ranks(ranks, function, *arguments, backend="gloo"):

@@ -45,9 +45,9 @@ def train_with_changing_backends(spec, folder):
 
 
 def test_a_checkpoint_moves_between_apex_and_torch(tokenizer, tmp_path):
-    # The router of a single expert has one row, which leaves the second rank an empty shard.
+    # With one expert, three tensors per block have a single row, which leaves the second rank empty shards.
     settings = tiny.SETTINGS["mixtral"] | {"num_local_experts": 1, "num_experts_per_tok": 1}
     spec = tiny.make_spec(tokenizer, "mixtral", model={"settings": settings}, optimizer={"eps": 1e-4})
     (expected, state), empty_shards, calls = on_ranks(2, train_with_changing_backends, spec, tmp_path)[1]
-    assert (empty_shards, calls) == (2, 3)
+    assert (empty_shards, calls) == (6, 3)
     torch.testing.assert_close(state, expected, rtol=1e-4, atol=1e-6)

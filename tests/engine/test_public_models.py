@@ -13,8 +13,10 @@ from training.data.loading.samples import MicroBatch
 TEXT = "The river rises in the hills to the north, and flows through three towns before it reaches the sea."
 
 
-def first_loss(spec, batch):
-    return tiny.start(spec).loss_sum(batch)
+@torch.no_grad()
+def ours_and_plain(spec, batch):
+    model = AutoModelForCausalLM.from_pretrained(spec.pretrained, dtype=torch.float32)
+    return tiny.start(spec).loss_sum(batch), tiny.plain_loss_sum(model, batch).item()
 
 
 @pytest.mark.hub
@@ -26,8 +28,7 @@ def test_step_zero_loss(name):
     )
     tokens = np.array([AutoTokenizer.from_pretrained(folder)(TEXT).input_ids])
     batch = MicroBatch(tokens[:, :-1], tokens[:, 1:], None)
-    with torch.no_grad():
-        expected = tiny.plain_loss_sum(AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32), batch).item()
     spec = tiny.make_spec(folder, pretrained=folder, sequence_length=64)
     for ranks in (1, 2):
-        assert on_ranks(ranks, first_loss, spec, batch) == [pytest.approx(expected, rel=1e-5)] * ranks
+        for ours, plain in on_ranks(ranks, ours_and_plain, spec, batch):
+            assert ours == pytest.approx(plain, rel=1e-6)

@@ -111,20 +111,20 @@ def test_activation_checkpointing_recomputes_and_selective_keeps_the_products(to
     assert plain["aten::mm"] < full["aten::mm"]
 
 
-def compiled_and_plain(tokenizer):
+def compiled_and_plain(tokenizer, checkpointing):
     outcomes = []
     for compiled in (True, False):
-        spec = tiny.make_spec(
-            tokenizer, train={"compile": compiled, "activation_checkpointing": True}, sequence_length=16
-        )
-        engine = tiny.start(spec)
+        train = {"compile": compiled, "activation_checkpointing": checkpointing}
+        engine = tiny.start(tiny.make_spec(tokenizer, train=train, sequence_length=16))
         outcomes.append(tiny.step_with_gradients(engine, 1, batch=tiny.global_batch(1, length=11)))
     return outcomes, torch._dynamo.utils.counters["stats"]["unique_graphs"]
 
 
 @pytest.mark.slow
-def test_compiled_blocks_agree_with_plain_ones(tokenizer):
-    ((result, gradients), (expected, expected_gradients)), graphs = on_ranks(2, compiled_and_plain, tokenizer)[0]
+@pytest.mark.parametrize("checkpointing", [True, "selective"])
+def test_compiled_blocks_agree_with_plain_ones(tokenizer, checkpointing):
+    outcomes, graphs = on_ranks(2, compiled_and_plain, tokenizer, checkpointing)[0]
+    (result, gradients), (expected, expected_gradients) = outcomes
     assert graphs == 1  # all blocks share it
     assert result.loss == pytest.approx(expected.loss, rel=1e-6)
     torch.testing.assert_close(gradients, expected_gradients, rtol=1e-4, atol=5e-7)

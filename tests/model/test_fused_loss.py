@@ -4,14 +4,16 @@ import pytest
 import torch
 
 from training.model import fused_loss
-from training.model.fused_loss import LogitTransform, linear_cross_entropy, torch_kernel
+from training.model.fused_loss import LogitTransform, fusable_kernel, in_place_kernel, linear_cross_entropy
 
 FACTOR = 0.01
 
 
 @pytest.mark.parametrize(("scale", "cap"), [(1.0, None), (0.5, None), (2.0, 3.0)])
-@pytest.mark.parametrize(("dtype", "spread"), [(torch.float32, 1), (torch.float32, 60), (torch.bfloat16, 1)])
-@pytest.mark.parametrize("kernel", [torch_kernel])
+@pytest.mark.parametrize(
+    ("dtype", "spread"), [(torch.float32, 1), (torch.float32, 60), (torch.bfloat16, 1), (torch.float16, 1)]
+)
+@pytest.mark.parametrize("kernel", [in_place_kernel, fusable_kernel])
 def test_loss_and_gradients_over_several_chunks(monkeypatch, kernel, dtype, spread, scale, cap):
     monkeypatch.setitem(fused_loss.LOGITS_PER_CHUNK, "cpu", 1)
     torch.manual_seed(0)

@@ -138,3 +138,14 @@ def test_growing_keeps_the_old_rows_and_puts_new_ones_near_their_mean(outcomes):
         old, grown = outcomes["frozen"]["initial"][name], outcomes["grown"]["initial"][name]
         assert torch.equal(grown[: len(old)], old)
         assert 0 < (grown[len(old) :] - old.mean(dim=0)).std() < 0.2 * old.std()
+
+
+def test_another_tokenizer_brings_its_special_ids_and_a_window_reaches_the_export(tokenizer, tmp_path):
+    base = tiny.write_pretrained(tmp_path / "base", "qwen2", eos_token_id=9)
+    spec = tiny.make_spec(tokenizer, pretrained=base, model={"sliding_window": 3})
+    export_model(spec, AutoModelForCausalLM.from_pretrained(base).state_dict(), tmp_path / "out", merge_adapter=False)
+    model = AutoModelForCausalLM.from_pretrained(tmp_path / "out")
+    assert model.config.eos_token_id == model.generation_config.eos_token_id == 0
+    # Two blocks with a window of three reach four tokens back.
+    first, second = model(torch.tensor([[1, 5, 5, 5, 5, 5], [2, 5, 5, 5, 5, 5]])).logits
+    assert (first - second).abs().amax(dim=1).gt(1e-6).tolist() == [True] * 5 + [False]

@@ -30,6 +30,8 @@ def build_config(spec: EngineSpec) -> PreTrainedConfig:
     settings: dict[str, Any] = dict(spec.model.settings)
     rows = settings.pop("vocab_size", vocabulary.size)
     values = stored_values(spec.pretrained) if spec.pretrained else vocabulary.special_ids()
+    if spec.pretrained and not includes_eos(values.get("eos_token_id"), vocabulary.eos):  # it had another tokenizer
+        values |= vocabulary.special_ids()
     config_class = _config_class(str(values.pop("model_type", spec.model.architecture)), spec)
     _refuse_unknown_keys(settings, config_class)
     if isinstance(values.get("rope_parameters"), dict):
@@ -45,6 +47,10 @@ def build_config(spec: EngineSpec) -> PreTrainedConfig:
     if spec.model.sliding_window and spec.model.sliding_window < spec.sequence_length:
         _set_sliding_window(text, spec.model.sliding_window)
     return config
+
+
+def includes_eos(eos_ids: int | list[int] | None, eos: int | None) -> bool:
+    return eos in eos_ids if isinstance(eos_ids, list) else eos == eos_ids
 
 
 def stored_values(folder: str) -> dict[str, Any]:

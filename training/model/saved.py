@@ -17,12 +17,13 @@ from training.errors import UserError
 from training.model.attention import supported_backends
 from training.model.build import CPU, build_model, build_skeleton, materialize, user_arguments
 from training.model.checks import check_model
-from training.model.config import build_config, is_user_model, stored_values
+from training.model.config import build_config, includes_eos, is_user_model, stored_values
 from training.model.fused_loss import LogitTransform
 from training.model.inputs import to_device
 from training.model.objective import Objective
 from training.model.precision import COMPUTE_DTYPE, cast
 from training.model.structure import count_parameters, saved_weights, trainable
+from training.model.vocabulary import read_vocabulary
 from training.optim.choices import check_optimizer, state_bytes
 from training.store.files import write_json
 
@@ -86,7 +87,9 @@ def export_model(spec: EngineSpec, weights: dict[str, Tensor], out: Path, *, mer
     else:
         model = model.merge_and_unload() if spec.peft else model
         if spec.pretrained and Path(spec.pretrained, "generation_config.json").is_file():
-            model.generation_config = GenerationConfig.from_pretrained(spec.pretrained)
+            generation = GenerationConfig.from_pretrained(spec.pretrained)
+            if includes_eos(generation.eos_token_id, read_vocabulary(spec.tokenizer).eos):
+                model.generation_config = generation
         model.save_pretrained(out)
     AutoTokenizer.from_pretrained(spec.tokenizer).save_pretrained(out)
 
