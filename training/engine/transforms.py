@@ -24,11 +24,13 @@ def transform_block(block: nn.Module, checkpointing: bool | str, *, compiled: bo
 
 
 def _recompute_in_backward(block: nn.Module, *, selective: bool) -> None:
-    options = {"context_fn": partial(create_selective_checkpoint_contexts, _keep_products)} if selective else {}
+    options: dict[str, Any] = {"use_reentrant": False}
+    if selective:
+        options["context_fn"] = partial(create_selective_checkpoint_contexts, _keep_products)
     forward = block.forward
 
     def recomputed(*arguments: Any, **keywords: Any) -> Any:
-        return checkpoint(partial(forward, **keywords), *arguments, use_reentrant=False, **options)
+        return checkpoint(partial(forward, **keywords), *arguments, **options)
 
     block.forward = recomputed
 

@@ -134,7 +134,7 @@ def _seeded(*parts: int | str) -> Iterator[None]:
 
 @contextmanager
 def _meta_parameters() -> Iterator[None]:
-    def to_meta(module: nn.Module, name: str, parameter: nn.Parameter) -> nn.Parameter:
+    def to_meta(module: nn.Module, name: str, parameter: nn.Parameter) -> Any:
         return parameter if parameter.is_meta else nn.Parameter(parameter.to("meta"), parameter.requires_grad)
 
     with register_module_parameter_registration_hook(to_meta):

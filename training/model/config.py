@@ -29,7 +29,7 @@ def build_config(spec: EngineSpec) -> PreTrainedConfig:
     vocabulary = read_vocabulary(spec.tokenizer)
     settings: dict[str, Any] = dict(spec.model.settings)
     rows = settings.pop("vocab_size", vocabulary.size)
-    values = stored_values(spec.pretrained) if spec.pretrained else vocabulary.special_ids()
+    values: dict[str, Any] = stored_values(spec.pretrained) if spec.pretrained else vocabulary.special_ids()
     if spec.pretrained and not includes_eos(values.get("eos_token_id"), vocabulary.eos):  # it had another tokenizer
         values |= vocabulary.special_ids()
     config_class = _config_class(str(values.pop("model_type", spec.model.architecture)), spec)

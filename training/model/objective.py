@@ -54,7 +54,8 @@ class Objective(nn.Module):
             return
         inputs = idle_inputs(device)
         probe = torch.linspace(-60, 60, 2 * layer.out_features, device=device).view(1, 2, -1)
-        hidden, outputs = [], []
+        hidden: list[torch.Size] = []
+        outputs: list[Any] = []
 
         def substitute(module: nn.Module, arguments: tuple[Tensor, ...], result: Tensor) -> Tensor | None:
             hidden.append(arguments[0].shape[:-1])
