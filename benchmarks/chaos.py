@@ -14,7 +14,7 @@ import time
 from collections import Counter
 from pathlib import Path
 
-from benchmarks.experiments import planner_for
+from benchmarks.variations import planner_for
 from training.launch import jobs
 from training.plan.direct import PREPARATION, run_directly
 from training.results.tables import step_rows

@@ -14,7 +14,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
-from benchmarks.experiments import planner_for
+from benchmarks.variations import planner_for
 from training import cli
 from training.launch import jobs
 from training.plan.direct import PREPARATION, run_directly

@@ -55,7 +55,7 @@ class Session:
             for task in plan.goals:  # raises until the task has run, after which Snakemake asks again
                 getattr(self._checkpoints, task.stage).get(experiment=self._planner.experiment.name, key=task.key)
             self._plan = None
-        return self._receipts(plan.goals)
+        return self._receipts(plan.goals + plan.done)
 
     def needs(self, stage: str) -> Callable[[Any], list[str]]:
         return lambda wildcards: self._receipts(self._task(stage, wildcards).needs)
@@ -136,8 +136,8 @@ class Session:
                 self._plan = plan = planner.plan()
                 if not self._only_looks:
                     planner.freeze(plan, "python" if self._uses_conda else sys.executable)
+            self._tasks |= {task.id: task for task in (*plan.tasks, *plan.done)}
             for task in plan.tasks:
-                self._tasks[task.id] = task
                 planner.receipt(task).unlink(missing_ok=True)  # the store lacks what it vouches for
             self._announce(plan)
         return self._plan

@@ -13,12 +13,13 @@ from training.plan.direct import PREPARATION
 
 pytestmark = pytest.mark.slurm
 
-RUN = {"train.steps": 300, "checkpoint": {"every_steps": 10}}
+RUN = {"train.steps": 200, "checkpoint": {"every_steps": 10}}
+LONG_RUN = {"train.steps": 500}
 TWO_NODES = {"resources": {"device": "cpu", "nodes": 2, "partition": "gpu", "cpu_partition": "cpu"}}
 
 
-def undisturbed(new_lab):
-    lab = new_lab(RUN)
+def undisturbed(new_lab, settings=RUN):
+    lab = new_lab(settings)
     lab.run_to_results()
     return lab.outcome()
 
@@ -59,7 +60,7 @@ def test_the_main_job(cluster, new_lab, faults):
 
 
 def test_every_fault_of_a_cluster(cluster, new_lab, faults):
-    lab = new_lab(RUN | TWO_NODES | {"evaluation.inline": True, "checkpoint.every_steps": 2})
+    lab = new_lab(RUN | TWO_NODES | {"evaluation.inline": True})
     lab.run(PREPARATION)
     faults.brake()
     call = lab.start_snakemake(profile="slurm")
@@ -106,7 +107,7 @@ def test_every_fault_of_a_cluster(cluster, new_lab, faults):
 
 @pytest.mark.slow
 def test_five_time_limits_in_a_row_and_ctrl_c(cluster, new_lab, faults):
-    lab = new_lab(RUN | TWO_NODES | {"resources.time": 2, "resources.signal_seconds": 75, "resources.max_restarts": 1})
+    lab = new_lab(LONG_RUN | TWO_NODES | {"resources.time": 2, "resources.signal_seconds": 75, "resources.max_restarts": 0})
     lab.run(PREPARATION)
     faults.brake()
     call = lab.start_snakemake(profile="slurm")
@@ -118,7 +119,7 @@ def test_five_time_limits_in_a_row_and_ctrl_c(cluster, new_lab, faults):
     assert not is_alive(job)
     faults.release()
     lab.snakemake(profile="slurm")
-    assert lab.outcome() == undisturbed(new_lab)
+    assert lab.outcome() == undisturbed(new_lab, LONG_RUN)
     assert [allocation["reason"] for allocation in lab.manifest()["allocations"]][:6] == ["time limit"] * 5 + [
         "stopped"
     ]

@@ -74,7 +74,7 @@ def test_each_change_reruns_what_it_makes_stale(new_lab):
     edit(lab.folder / "training/trainer/loop.py", "\ndef train(", "\n# A comment.\n\n\ndef train(")
     shutil.rmtree(lab.folder / ".snakemake")
     lab.folder = lab.folder.rename(lab.folder.with_name("moved"))
-    assert computed(lab) == {"scan"}  # the data moved with the folder
+    assert computed(lab) == set()
     assert "Nothing to be done" in lab.snakemake("-n")
     lab.set({"resources.devices_per_node": 1})
 

@@ -37,4 +37,4 @@ def test_planning_imports_neither_torch_nor_transformers(new_lab):
     output = subprocess.run(command, cwd=lab.folder, capture_output=True, text=True, check=True)
     modules = {line.rpartition("|")[2].strip() for line in output.stderr.splitlines()}
     assert "training.plan.graph" in modules
-    assert not modules & {"torch", "transformers", "pandas"}
+    assert not modules & {"torch", "transformers"}

@@ -71,12 +71,12 @@ def _fill(folder: Path, planner: Planner) -> None:
 
     inputs = Inputs(planner.experiment, planner.store)
     tasks = [found for run in planner.experiment.runs.values() if (found := inputs.task_files(run))]
-    for file in {*map(Path, planner.snapshot.user_digests), *(file for found in tasks for file in found.files)}:
-        if (name := os.path.relpath(file)).startswith(".."):
-            notify(f"warning: {file} lies outside the working folder and is not packed")
+    for path in {*map(Path, planner.snapshot.user_digests), *(file for found in tasks for file in found.files)}:
+        if (name := os.path.relpath(path)).startswith(".."):
+            notify(f"warning: {path} lies outside the working folder and is not packed")
         else:
             (folder / name).parent.mkdir(parents=True, exist_ok=True)
-            shutil.copyfile(file, folder / name)
+            shutil.copyfile(path, folder / name)
     own = {path: digest for path, digest in inputs.digests.items() if Path(path).is_relative_to(Path.cwd())}
     lines = [f"{digest}  {os.path.relpath(path) if path in own else path}\n" for path, digest in inputs.digests.items()]
     write_text(folder / "data.sha256", "".join(sorted(lines, key=lambda line: line[66:])))

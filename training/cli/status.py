@@ -19,7 +19,12 @@ def main(arguments: Namespace) -> None:
     specs = {spec.name: spec for spec in planner.current_specs()}
     rows = []
     for name in chosen_names(planner, arguments.runs):
-        unplanned = {"run": name, "state": "pending", "step": 0, "steps": planner.experiment.runs[name].train.steps}
+        unplanned: dict[str, Any] = {
+            "run": name,
+            "state": "pending",
+            "step": 0,
+            "steps": planner.experiment.runs[name].train.steps,
+        }
         row = dict.fromkeys((*COLUMNS, "message")) | (run_status(specs[name]) if name in specs else unplanned)
         rows.append(row | ({} if math.isfinite(row["loss"] or 0) else {"loss": None}))  # JSON has no NaN
     for notice in outdated_jobs(planner.store, planner.results, list(specs.values())):

@@ -12,6 +12,7 @@ from training.errors import UserError
 from training.results.comparison import compare_with_bundle
 from training.spec import RunSpec
 from training.store.files import read_json
+from training.store.states import PARTS
 
 
 def main(arguments: Namespace) -> None:
@@ -31,7 +32,7 @@ def _verify(spec: RunSpec, arguments: Namespace) -> bool:
     if ranks < 1:
         raise UserError("--ranks: must be at least 1")
     for state in map(spec.trajectory.state, (first, last)):
-        parts = tuple(part for part in ("weights", "optimizer") if state.has(part))
+        parts = tuple(part for part in PARTS if state.has(part))
         if parts and (damaged := state.damaged_files(parts)):
             print(f"{spec.name}: the checkpoint of step {state.step} is damaged: {', '.join(damaged)}")
             return False

@@ -45,6 +45,6 @@ def may_start(spec: RunSpec) -> bool:
     if failures < spec.settings.resources.max_restarts + 1 and not (endings and endings[0]["reason"] in LASTING_FAULTS):
         return True
     last = endings[0]
-    cause = last["reason"] + (f": {last['message']}" if last.get("message") else "")
+    cause = f"{last['reason']}: {last['message']}" if last.get("message") else last["reason"]
     write_text(job.failure, f"{len(endings)} attempt(s) without progress. Last cause: {cause}. Log: {last['log']}")
     return False

@@ -54,7 +54,7 @@ class Graph:
                 specs[origin.run].claim.branches.append(run.spec.ancestors[0].steps)
         return list(specs.values())
 
-    def _task(self, stage: str, key: str, label: str, spec: RunSpec, needs: list[Task], **arguments: object) -> Task:
+    def _task(self, stage: str, key: str, label: str, spec: RunSpec, needs: list[Task], /, **arguments: object) -> Task:
         task = Task(stage, key, label, {"run": self.spec_file(spec), **arguments}, needs, spec.settings.resources)
         return self._tasks.setdefault(task.id, task)
 

@@ -37,6 +37,8 @@ class Plan:
     specs: list[RunSpec] = field(default_factory=list)
     entries: set[Path] = field(default_factory=set)
     """The tokens, checks and downloads in use."""
+    done: list[Task] = field(default_factory=list)
+    """The last tasks of the workflow, if they are not stale."""
 
     @property
     def tasks(self) -> list[Task]:
@@ -66,9 +68,11 @@ class Planner:
             return Plan(undecided.tasks)
         graph = Graph(runs, self.folder, self.launcher)
         entries = planner.tokens.entries | inputs.downloads | {run.spec.check for run in runs.values()}
-        return Plan(self._publication(graph) + graph.services, True, runs, graph.specs(), entries)
+        stale, done = self._publication(graph)
+        return Plan(stale + graph.services, True, runs, graph.specs(), entries, done)
 
-    def _publication(self, graph: Graph) -> list[Task]:
+    def _publication(self, graph: Graph) -> tuple[list[Task], list[Task]]:
+        """The plots and the report: those that are stale, and those that are not."""
         specs = [run.spec for run in graph.runs.values()]
         key = publication_key(specs, self.experiment.swept)
         arguments = {"runs": [graph.spec_file(spec) for spec in specs], "swept": self.experiment.swept}
@@ -82,7 +86,8 @@ class Planner:
         plots = Task("plots", key, "draw the plots", {"results": self.results}, needs)
         report = Task("report", key, "write the report", {"results": self.results}, needs)
         outputs = {plots: ["summary.csv", "plots"], report: ["report.html"]}
-        return [task for task, files in outputs.items() if needs or self._is_stale(task, files)]
+        stale = [task for task, files in outputs.items() if needs or self._is_stale(task, files)]
+        return stale, [task for task in outputs if task not in stale]
 
     def _is_stale(self, task: Task, files: list[str]) -> bool:
         """Results have fixed names, so here the receipt says which settings they are from."""

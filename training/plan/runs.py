@@ -102,7 +102,7 @@ class RunPlanner:
             sequence_length=settings.data.sequence_length,
             isolate_documents=settings.data.isolate_documents,
             tokenizer=str(tokenizer.folder),
-            pretrained=pretrained and str(pretrained.folder),
+            pretrained=str(pretrained.folder) if pretrained else None,
             devices_per_node=settings.resources.ranks // settings.resources.nodes,
         )
         data = DataSpec(

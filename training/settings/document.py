@@ -16,7 +16,7 @@ MAX_BYTES = 1 << 20
 MAX_VALUES = 200_000  # aliases can unfold a small file into a huge value
 
 # Alternatives within a section. An override that switches between them replaces the section.
-_EXCLUSIVE = {("tokenizer",): ("pretrained", "train"), ("model",): ("pretrained", "architecture")}
+_EXCLUSIVE: dict[Key, Key] = {("tokenizer",): ("pretrained", "train"), ("model",): ("pretrained", "architecture")}
 
 
 class _Loader(yaml.SafeLoader):

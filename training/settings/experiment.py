@@ -166,7 +166,7 @@ def _parent(run: Document) -> str | None:
     origin = run.values.get("from")
     if origin is not None and not (isinstance(origin, dict) and "run" in origin):
         raise UserError(f"{run.place(('from',))}: from: should be like {{run: NAME, step: 100, load: all}}")
-    return origin and str(origin["run"])
+    return str(origin["run"]) if origin else None
 
 
 def _parents_first(listed: dict[str, Document]) -> list[str]:

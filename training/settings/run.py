@@ -48,21 +48,21 @@ class Settings(Section):
     """Train an adapter instead of the model."""
     train: Train
     """Length, batch and numerics."""
-    optimizer: Optimizer = Field(default={})
+    optimizer: Optimizer = Optimizer()
     """The update rule."""
-    schedule: Schedule = Field(default={})
+    schedule: Schedule = Schedule()
     """The learning rate over time."""
-    checkpoint: Checkpoint = Field(default={})
+    checkpoint: Checkpoint = Checkpoint()
     """Resume states."""
-    evaluation: Evaluation = Field(default={})
+    evaluation: Evaluation = Evaluation()
     """Validation and tests."""
-    export: Export = Field(default={})
+    export: Export = Export()
     """The final model."""
-    resources: Resources = Field(default={})
+    resources: Resources = Resources()
     """Where it trains."""
-    monitor: Monitor = Field(default={})
+    monitor: Monitor = Monitor()
     """Norms, profiler and FLOP counter."""
-    tracking: Tracking = Field(default={})
+    tracking: Tracking = Tracking()
     """Weights & Biases."""
     upload: Upload | None = None
     """Upload to the Hugging Face Hub."""
@@ -111,7 +111,7 @@ class SettingsFile(Settings):
 
     extends: str | None = None
     """Another file, beside this one or relative to the working folder, that this one is merged into."""
-    runs: dict[Name, dict[str, Any]] | str = Field(default={"main": {}})
+    runs: dict[Name, dict[str, Any]] | str = Field(default={"main": dict[str, Any]()})
     """Named overrides, in which a dotted key replaces that whole value; or a CSV file with a row per run."""
     sweep: dict[str, list[Any]] = Field(default={})
     """Dotted keys and their values: each run is trained with every combination."""

@@ -2,7 +2,7 @@
 
 import difflib
 from collections.abc import Iterator
-from typing import Any, get_args
+from typing import Any, cast, get_args
 
 from pydantic import BaseModel, ValidationError
 from pydantic_core import ErrorDetails
@@ -34,7 +34,7 @@ def _retell(finding: ErrorDetails, values: Any) -> tuple[Key, str]:
     key: list[str] = []
     for part in finding["loc"]:  # which also names the members of unions: keep what is in the file
         if (isinstance(values, dict) and part in values) or (isinstance(values, list) and isinstance(part, int)):
-            values = values[part]
+            values = cast(Any, values)[part]
             key.append(str(part))
     if finding["type"] == "missing":
         return (*key, str(finding["loc"][-1])), "is required"

@@ -3,6 +3,7 @@
 import shutil
 from fnmatch import fnmatch
 from pathlib import Path
+from typing import Any
 
 from huggingface_hub import HfApi
 
@@ -23,7 +24,7 @@ def run(
     """The files that match `fallback` are taken only from a repository without safetensors."""
     hub = HfApi()
     try:
-        repository = hub.repo_info(name, repo_type=kind, revision=read_json(pin_file, {}).get("commit", revision))
+        repository: Any = hub.repo_info(name, repo_type=kind, revision=read_json(pin_file, {}).get("commit", revision))
         files = [sibling.rfilename for sibling in repository.siblings or []]
         if kind == "model":
             files = [file for file in files if "/" not in file]

@@ -4,7 +4,7 @@ from pathlib import Path
 
 from training.store.attempts import Attempt
 from training.store.files import flush, remove, write_text
-from training.store.states import Record, State
+from training.store.states import PARTS, Record, State
 
 
 def commit_state(attempt: Attempt, draft: Path, state: State, record: Record) -> None:
@@ -34,7 +34,7 @@ def _is_same(state: State, record: Record) -> bool:
 
 def _complete(state: State, draft: Path, record: Record) -> None:
     """Adds the parts that the state lacks. Those that it has may be being read."""
-    parts = tuple(part for part in ("weights", "optimizer") if (draft / part).exists() and not state.has(part))
+    parts = tuple(part for part in PARTS if (draft / part).exists() and not state.has(part))
     stored = state.record
     files = {name: checksum for name, checksum in stored.files.items() if not name.startswith(parts)}
     files |= {name: checksum for name, checksum in record.files.items() if name.startswith(parts)}

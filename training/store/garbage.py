@@ -6,8 +6,8 @@ from pathlib import Path
 
 from training.store.files import ASIDE_PREFIX
 from training.store.retention import Claim, read_claims, unwanted
-from training.store.states import lineage_states
 from training.store.store import Store
+from training.store.trajectory import lineage_states
 
 INPUT_KINDS = ("downloads", "tokenizers", "tokens", "checks")
 # A younger draft may still have its writer.

@@ -33,10 +33,11 @@ def require_unchanged(stamps: dict[str, Stamp]) -> None:
 class Hashes:
     def __init__(self, store: Store) -> None:
         self._file = store.root / "hashes.json"
+        self._beside = f"{store.root.parent}/"  # such files are known by a relative name, and may move with the store
         self._known: dict[str, list] = read_json(self._file, {})
 
     def get(self, path: str, current: Stamp) -> str | None:
-        *stamped, digest = self._known.get(path, [None])
+        *stamped, digest = self._known.get(path.removeprefix(self._beside), [None])
         return digest if tuple(stamped) == current else None
 
     def update(self, paths: Iterable[str]) -> None:
@@ -45,7 +46,7 @@ class Hashes:
         fresh, saved = {}, time.monotonic()
         with ThreadPoolExecutor(8) as pool:
             for path, known in zip(stale, pool.map(_hash, stale), strict=True):
-                fresh[path] = known
+                fresh[path.removeprefix(self._beside)] = known
                 if time.monotonic() - saved > _SAVE_SECONDS:
                     self._save(fresh)
                     saved = time.monotonic()

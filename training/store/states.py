@@ -13,6 +13,7 @@ from pydantic import BaseModel
 from training.store.files import remove
 
 Part = Literal["weights", "optimizer"]
+PARTS: tuple[Part, ...] = ("weights", "optimizer")
 METRICS = (
     "step",
     "loss",

@@ -13,7 +13,7 @@ from training.engine.spec import Backends
 from training.errors import UserError
 from training.spec import RunSpec
 from training.store.files import read_json
-from training.store.states import State
+from training.store.states import PARTS, State
 
 if TYPE_CHECKING:
     from training.engine.engine import Engine
@@ -53,7 +53,7 @@ def damaged_files(state: State) -> list[str]:
     """Collective: each rank checks some of the files."""
     ranks = dist.get_world_size()
     found: list[Any] = [None] * ranks
-    dist.all_gather_object(found, state.damaged_files(("weights", "optimizer"), slice(dist.get_rank(), None, ranks)))
+    dist.all_gather_object(found, state.damaged_files(PARTS, slice(dist.get_rank(), None, ranks)))
     return sorted({name for names in found for name in names})
 
 

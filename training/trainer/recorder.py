@@ -87,7 +87,7 @@ class Recorder:
         self._flush()
         record = Record(
             step=state.step,
-            previous=self._previous and state.reference(self._previous.folder),
+            previous=state.reference(self._previous.folder) if self._previous else None,
             attempt=state.reference(self._attempt.folder),
             committed=time.time(),
             seconds=self._seconds,

@@ -16,7 +16,8 @@ def replay(spec: RunSpec, first: int, last: int) -> dict[str, Any]:
     way = spec.trajectory
     begin = way.state(first) if first > way.start else spec.origin_state
     engine = build_engine(spec, join_ranks(spec, os.environ[RENDEZVOUS_VARIABLE]), begin)
-    feed, found = Feed(spec, engine.micro_batches()), {}
+    feed = Feed(spec, engine.micro_batches())
+    found: dict[str, Any] = {}
     for state in way.state(last).history():
         if state.step <= first:
             continue

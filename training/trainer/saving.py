@@ -42,7 +42,8 @@ class Saver:
             self.wait()
 
     def _write(self, state: State, draft: Path, record: Record, parts: tuple[Part, ...]) -> None:
-        rank, files = dist.get_rank(), {}
+        rank = dist.get_rank()
+        files: dict[str, int | None] = {}
         for part in parts:
             if tensors := self._copies[part]:
                 writer = dcp.FileSystemWriter(draft / part, per_thread_copy_ahead=0)

@@ -12,7 +12,7 @@ from training.spec import RunSpec, Split, multiples
 from training.store.attempts import Attempt
 from training.store.files import write_json
 from training.store.retention import prune
-from training.store.states import Part, State
+from training.store.states import PARTS, Part, State
 from training.trainer.feed import Batch, Feed
 from training.trainer.monitors import Monitors
 from training.trainer.recorder import Recorder
@@ -66,7 +66,7 @@ class Trainer:
         # Evaluation comes first, or a kill could leave a step behind that is saved but never evaluated.
         flag = max(flag, self._evaluate(given_up=flag.ends_attempt))
         if flag or self.step in self._checkpoints:
-            self._commit(("weights", "optimizer"))
+            self._commit(PARTS)
             self._saved_at = time.monotonic()
         elif self.step in self._snapshots:
             self._commit(("weights",))
