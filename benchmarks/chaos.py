@@ -5,6 +5,7 @@ python -m benchmarks.chaos [--kills 100] [--seed 0] [--max-ranks 3]
 
 import argparse
 import contextlib
+import itertools
 import os
 import random
 import signal
@@ -12,16 +13,17 @@ import sys
 import tempfile
 import time
 from collections import Counter
+from collections.abc import Callable, Generator
 from pathlib import Path
 
 from benchmarks.variations import planner_for
 from training.launch import jobs
 from training.plan.direct import PREPARATION, run_directly
 from training.results.tables import step_rows
-from training.spec import EXPORT_SUMMARY, RunSpec
+from training.spec import EXPORT_SUMMARY
 from training.store.files import read_json
 
-STEPS_PER_KILL = 15
+STEPS_PER_KILL = 12
 # A checkpoint at nearly every step, so that most kills land in some phase of a save.
 SETTINGS = {
     "model.architecture": "gpt2",
@@ -32,7 +34,7 @@ SETTINGS = {
     "train.micro_batch_size": 2,
     "checkpoint": {"every_steps": 2, "keep_last": 1},
     "evaluation": {"every_steps": None, "at_start": False, "samples": 4},
-    "resources.max_restarts": 0,
+    "resources.max_restarts": 100,
 }
 
 
@@ -43,53 +45,58 @@ def outcome(overrides: dict) -> tuple[str, list[list[str]]]:
     ]
 
 
-def kill_once(overrides: dict, chance: random.Random) -> str:
+def kill_job(overrides: dict, chance: random.Random) -> Generator[str, None, None]:
+    """Starts a job and kills single ranks, from which it recovers by itself, until all its processes are killed."""
     planner = planner_for(overrides)
     [spec] = run_directly(planner, PREPARATION).specs
-    known, resumed_at = len(spec.job.attempts()), spec.trajectory.resume_step()
+    job, way, known = spec.job, spec.trajectory, len(spec.job.attempts())
     supervisor = int(jobs.submit(spec, planner.folder / "runs" / "main.json", "local", again=False))
-    moment = chance.choices(["start-up", "training"], [1, 9])[0]
-    steps = chance.randrange(STEPS_PER_KILL // 2)
-    while len(attempts := spec.job.attempts()) == known or not attempts[known].note("processes"):
-        time.sleep(0.01)
-    while moment == "training" and not _has_trained(spec, known, resumed_at + steps):
-        time.sleep(0.005)
-    time.sleep(chance.uniform(0, 3 if moment == "start-up" else 0.05))
 
-    committed = spec.trajectory.resume_step()
-    victim = chance.choice(["one rank", "all processes"])
-    spec.job.failure.write_text("no restart: the next job is to have other ranks")
-    if victim == "one rank":
-        os.kill(chance.choice(attempts[known].note("processes")["pids"]), signal.SIGKILL)
-    else:
-        os.killpg(supervisor, signal.SIGKILL)
-    while jobs.is_alive(spec.job):
-        time.sleep(0.05)
-    if spec.trajectory.resume_step() < committed:
-        sys.exit(f"the checkpoint of step {committed} was lost")
-    return f"{victim} during {moment}"
+    def wait_until(condition: Callable[[], object]) -> None:
+        while not condition():
+            if not jobs.is_alive(job):
+                sys.exit(f"the job ended before it could be killed; see {job.folder}")
+            time.sleep(0.02)
 
-
-def _has_trained(spec: RunSpec, attempt: int, step: int) -> bool:
-    if not jobs.is_alive(spec.job):
-        sys.exit(f"the job ended before it could be killed; see {spec.job.folder}")
-    return bool(spec.job.attempts()[attempt].note("progress")) and spec.trajectory.resume_step() >= step
+    try:
+        for number in itertools.count(known):
+            wait_until(lambda: [attempt for attempt in job.attempts()[number:] if attempt.note("processes")])  # noqa: B023
+            attempt, moment = job.attempts()[number], chance.choices(["start-up", "training"], [1, 6])[0]
+            goal = way.resume_step() + chance.randrange(STEPS_PER_KILL // 3)
+            if moment == "training":
+                wait_until(lambda: attempt.note("progress") and way.resume_step() >= goal)  # noqa: B023
+            time.sleep(chance.uniform(0, 0.5 if moment == "start-up" else 0.1))
+            committed, whole_job = way.resume_step(), chance.random() < 0.25
+            if whole_job:
+                os.killpg(supervisor, signal.SIGKILL)
+            else:
+                os.kill(chance.choice(attempt.note("processes")["pids"]), signal.SIGKILL)
+            wait_until(lambda: whole_job or attempt.fenced)  # noqa: B023
+            if way.resume_step() < committed:
+                sys.exit(f"the checkpoint of step {committed} was lost")
+            yield f"{'all processes' if whole_job else 'one rank'} during {moment}"
+            if whole_job:
+                return
+    finally:
+        jobs.stop([job])
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--kills", type=int, default=100)
     parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument("--max-ranks", type=int, default=3, choices=range(1, 5))
+    parser.add_argument("--max-ranks", type=int, default=4, choices=range(2, 5))
     arguments = parser.parse_args()
     chance, kills = random.Random(arguments.seed), Counter[str]()
     settings = SETTINGS | {"train.steps": STEPS_PER_KILL * arguments.kills + 50}
     with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder):
-        for number in range(1, arguments.kills + 1):
-            ranks = chance.randint(1, arguments.max_ranks)
-            kill = kill_once(settings | {"resources.devices_per_node": ranks}, chance)
-            kills[kill] += 1
-            print(f"kill {number}: {kill}, on {ranks} rank(s)", flush=True)
+        ranks = 1
+        while kills.total() < arguments.kills:
+            ranks = chance.choice([count for count in range(1, arguments.max_ranks + 1) if count != ranks])
+            with contextlib.closing(kill_job(settings | {"resources.devices_per_node": ranks}, chance)) as killing:
+                for kill in itertools.islice(killing, arguments.kills - kills.total()):
+                    kills[kill] += 1
+                    print(f"kill {kills.total()}: {kill}, on {ranks} rank(s)", flush=True)
         settings["resources.devices_per_node"] = 1
         disturbed = outcome(settings)
         undisturbed = outcome(settings | {"store": str(Path(folder, "undisturbed")), "checkpoint.every_steps": None})

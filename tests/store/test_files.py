@@ -11,10 +11,9 @@ from training.store.states import Record, State
 from training.store.store import Store
 
 
-def test_a_source_hash_sees_code_alone(tmp_path):
+def test_a_source_hash_sees_code_alone():
     def digest(text):
-        (tmp_path / "a.py").write_text(text)
-        return source_digest(tmp_path / "a.py")
+        return source_digest(text.encode(), "a.py")
 
     plain = digest("def f(x):\n    return x + 1\n")
     assert plain == "88b35f10b65cd7b59822"  # on every Python version

@@ -61,7 +61,14 @@ def test_full_size_recipe_builds_its_dag_with_the_recipes_rates(recipe_lab, name
     assert {done: way.lr(done + 1) for done in rates} == pytest.approx(rates, rel=1e-6)
 
 
-@pytest.mark.parametrize("name", RATES)
+@pytest.mark.parametrize(
+    "name",
+    [
+        pytest.param("gpt3-pile", marks=pytest.mark.slow),
+        "phi2-continued",
+        pytest.param("llama-finetune", marks=pytest.mark.slow),
+    ],
+)
 def test_twin_learns_and_survives_a_kill(recipe_lab, faults, name):
     undisturbed, killed = recipe_lab(f"{name}-small"), recipe_lab(f"{name}-small")
     undisturbed.run()
@@ -85,6 +92,7 @@ def test_twin_learns_and_survives_a_kill(recipe_lab, faults, name):
         assert len(undisturbed.manifest()["warnings"]) >= 2
 
 
+@pytest.mark.slow
 def test_services_get_each_step_once_across_restarts(new_lab, faults, monkeypatch):
     settings = {"train.steps": 20, "checkpoint": {"every_steps": 5, "keep_last": 1}, "monitor": {"profiler": True}}
     settings |= {"evaluation": {"every_steps": 10, "generation": {"prompts": ["the cat"], "max_new_tokens": 4}}}

@@ -4,6 +4,8 @@ import csv
 import shutil
 import tarfile
 
+import pytest
+
 from tests.support.lab import Lab, write_documents
 from tests.support.studies import COOLDOWNS, steps_executed, trained_alone
 
@@ -34,6 +36,7 @@ def test_cooldowns_share_their_trunk(new_lab):
     assert [row["step"] for row in lab.table("evaluations.csv", "steps=200")][::4] == ["60", "120", "180", "200"]
 
 
+@pytest.mark.slow
 def test_a_grid_with_a_diverging_rate_and_a_failing_run_gives_the_report(new_lab):
     lab = new_lab({"sweep": {"optimizer.lr": [0.003, 0.01, 1e30], "seed": [1, 2]}, "evaluation.inline": True})
     lab.snakemake()

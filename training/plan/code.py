@@ -1,11 +1,11 @@
 """Which source belongs to which stage, and the snapshot of it that jobs run from."""
 
 import hashlib
-from functools import cache
+from fnmatch import fnmatch
 from pathlib import Path
 
 from training.errors import UserError
-from training.store.files import committing
+from training.store.files import committing, read_json, write_json
 from training.store.fingerprint import fingerprint, source_digest
 from training.store.store import Store
 
@@ -35,50 +35,43 @@ STAGE_SOURCE = {
     ),
     "export": ("training/model/saved.py", "training/stages/export.py"),
     "publish": ("training/results/*.py",),
-    "analysis": ("analysis/**/*",),
+    "analysis": ("analysis/*",),
 }
 _NOT_TRAINING = ("training/model/saved.py", "training/engine/flops.py")
-
-
-def _files(*patterns: str) -> list[Path]:
-    found = {path for pattern in patterns for path in ROOT.glob(pattern)}
-    return sorted(path for path in found if path.is_file() and not {"__pycache__", "bundled"} & set(path.parts[-3:]))
-
-
-@cache
-def stage_digests(stage: str) -> dict[str, str]:
-    digests = {
-        path.relative_to(ROOT).as_posix(): source_digest(path) if path.suffix == ".py" else _bytes_digest(path)
-        for path in _files(*STAGE_SOURCE[stage])
-    }
-    return {name: digest for name, digest in digests.items() if stage != "train" or name not in _NOT_TRAINING}
-
-
-def generation(stage: str) -> str:
-    return fingerprint(stage_digests(stage))[:10]
-
-
-def _bytes_digest(path: Path) -> str:
-    return hashlib.sha256(path.read_bytes()).hexdigest()
 
 
 class Snapshot:
     """The packages and the user's own files as they are now, read once so that a later edit cannot slip in."""
 
     def __init__(self, store: Store, user_files: set[str]) -> None:
-        sources = {path.relative_to(ROOT).as_posix(): path for path in _files("training/**/*.py", "analysis/**/*")}
-        self._content = {name: path.read_bytes() for name, path in sources.items()}
+        paths = [*ROOT.glob("training/**/*.py"), *ROOT.glob("analysis/**/*.*")]
+        names = (path.relative_to(ROOT).as_posix() for path in paths if path.suffix != ".pyc")
+        self._content = {name: (ROOT / name).read_bytes() for name in sorted(names) if "/bundled/" not in name}
         self._user_names, self.user_digests = {}, {}
         for file in user_files:
             if not Path(file).is_file():
                 raise UserError(f"{file}: there is no such file")
-            self.user_digests[file] = source_digest(Path(file))
+            content = Path(file).read_bytes()
+            self.user_digests[file] = source_digest(content, file)
             self._user_names[file] = f"user/{self.user_digests[file]}/{Path(file).name}"
-            self._content[self._user_names[file]] = Path(file).read_bytes()
-        for stage in STAGE_SOURCE:
-            stage_digests(stage)
-        digests = {name: hashlib.sha256(content).hexdigest() for name, content in self._content.items()}
-        self.folder = store.root / "code" / fingerprint(digests)
+            self._content[self._user_names[file]] = content
+        self._hashes = {name: hashlib.sha256(content).hexdigest() for name, content in self._content.items()}
+        self.folder = store.root / "code" / fingerprint(self._hashes)
+        # Parsing the source takes half a second, so the snapshot keeps the outcome.
+        self.digests: dict[str, dict[str, str]] = read_json(self.folder / "digests.json") or {
+            stage: self._digests_of(stage) for stage in STAGE_SOURCE
+        }
+
+    def _digests_of(self, stage: str) -> dict[str, str]:
+        names = [name for name in self._content if any(fnmatch(name, pattern) for pattern in STAGE_SOURCE[stage])]
+        return {
+            name: source_digest(self._content[name], name) if name.endswith(".py") else self._hashes[name]
+            for name in names
+            if stage != "train" or name not in _NOT_TRAINING
+        }
+
+    def generation(self, *stages: str) -> str:
+        return fingerprint([self.digests[stage] for stage in stages])[:10]
 
     def reference(self, setting: str, file: str | None) -> str:
         """A setting such as `my/net.py:Net`, pointing into the snapshot."""
@@ -91,3 +84,4 @@ class Snapshot:
             for name, content in self._content.items():
                 (draft / name).parent.mkdir(parents=True, exist_ok=True)
                 (draft / name).write_bytes(content)
+            write_json(draft / "digests.json", self.digests)

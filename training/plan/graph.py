@@ -5,7 +5,6 @@ from collections import defaultdict
 from itertools import pairwise
 from pathlib import Path
 
-from training.plan.code import generation
 from training.plan.runs import PlannedRun, upload_key
 from training.plan.tasks import Task
 from training.plan.trunks import Leg, Legs, lacks_origin
@@ -183,4 +182,4 @@ def publication_key(specs: list[RunSpec], swept: list[str]) -> str:
         ]
         for spec in specs
     ]
-    return fingerprint(runs, [spec.evaluation_steps("validation") for spec in specs], swept, generation("publish"))
+    return fingerprint(runs, [spec.evaluation_steps("validation") for spec in specs], swept)

@@ -13,7 +13,7 @@ from filelock import FileLock
 from pydantic_core import to_json
 
 from training.errors import UserError, notify
-from training.plan.code import Snapshot, generation
+from training.plan.code import Snapshot
 from training.plan.graph import Graph, publication_key
 from training.plan.inputs import Inputs
 from training.plan.runs import PlannedRun, RunPlanner
@@ -74,7 +74,7 @@ class Planner:
     def _publication(self, graph: Graph) -> tuple[list[Task], list[Task]]:
         """The plots and the report: those that are stale, and those that are not."""
         specs = [run.spec for run in graph.runs.values()]
-        key = publication_key(specs, self.experiment.swept)
+        key = fingerprint(publication_key(specs, self.experiment.swept), self.snapshot.generation("publish"))
         arguments = {"runs": [graph.spec_file(spec) for spec in specs], "swept": self.experiment.swept}
         publish = Task("publish", key, "write the result files", arguments, list(dict.fromkeys(graph.results)))
         files = [
@@ -82,7 +82,7 @@ class Planner:
         ]
         files += [f"runs/{spec.name}/model" for spec in specs if spec.export.exists()]
         needs = [publish] if publish.needs or self._is_stale(publish, [*files, "experiment.json"]) else []
-        key = fingerprint(key, generation("analysis"))
+        key = fingerprint(key, self.snapshot.generation("analysis"))
         plots = Task("plots", key, "draw the plots", {"results": self.results}, needs)
         report = Task("report", key, "write the report", {"results": self.results}, needs)
         outputs = {plots: ["summary.csv", "plots"], report: ["report.html"]}

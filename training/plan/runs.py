@@ -7,7 +7,7 @@ from typing import Any
 from training.data.spec import DataSpec
 from training.engine.spec import EngineSpec
 from training.errors import UserError
-from training.plan.code import Snapshot, generation, stage_digests
+from training.plan.code import Snapshot
 from training.plan.generations import Generation, choose_generation
 from training.plan.inputs import Inputs, used_sources
 from training.plan.tasks import Task, Undecided
@@ -59,7 +59,7 @@ class PlannedRun:
 class RunPlanner:
     def __init__(self, inputs: Inputs, snapshot: Snapshot, results: Path, git: dict[str, Any] | None) -> None:
         self.inputs, self.snapshot, self.results, self.git = inputs, snapshot, results, git
-        self.tokens = TokenPlanner(inputs)
+        self.tokens = TokenPlanner(inputs, snapshot.generation("tokenize"))
         self._checks: dict[str, Task] = {}
 
     def plan(self, runs: dict[str, Settings]) -> dict[str, PlannedRun]:
@@ -133,9 +133,7 @@ class RunPlanner:
             self._user_code(settings),
         )
         if key not in self._checks:
-            entry = self.inputs.store.entry(
-                "checks", key, fingerprint(generation("check"), generation("tokenize"))[:10]
-            )
+            entry = self.inputs.store.entry("checks", key, self.snapshot.generation("check", "tokenize"))
             needs = list(
                 dict.fromkeys(tokenizer.needs + [task for source in sources.values() for task in source.needs])
             )
@@ -151,7 +149,7 @@ class RunPlanner:
 
     def _place(self, name: str, run: Prepared, parent: RunSpec | None) -> PlannedRun:
         settings, engine = run.settings, run.engine
-        code = stage_digests("tokenize") | stage_digests("train") | self._user_code(settings)
+        code = self.snapshot.digests["tokenize"] | self.snapshot.digests["train"] | self._user_code(settings)
         ancestors, start, origin_identity = [], 0, None
         if parent and settings.origin:
             left = parent.trajectory.until(settings.origin.step or parent.trajectory.steps)
@@ -191,7 +189,7 @@ class RunPlanner:
             claim=Claim(trajectory=trajectory, checkpoint=checkpoint, ranked_by=ranked_by),
             ancestors=ancestors,
             evaluation_keys=keys,
-            export_key="export-" + fingerprint(settings.export.identity(), best_of, generation("export")),
+            export_key="export-" + fingerprint(settings.export.identity(), best_of, self.snapshot.generation("export")),
             check=run.checked,
             read_in_place={path: self.inputs.stamps[path] for path in map(str, megatron + local)},
             provenance=self._provenance(run, trajectory),
@@ -204,7 +202,7 @@ class RunPlanner:
 
     def _evaluation_keys(self, run: Prepared) -> dict[Split, str]:
         settings, data = run.settings, run.settings.data
-        common = [settings.evaluation.samples, generation("evaluate")]
+        common = [settings.evaluation.samples, self.snapshot.generation("evaluate")]
         keys: dict[Split, str] = {}
         if settings.evaluates:
             extras = settings.evaluation.identity(without=("every_steps", "at_start", "inline", "micro_batch_size"))
@@ -230,7 +228,7 @@ class RunPlanner:
                 "tokenizer": fingerprint(run.tokenizer.identity),
                 "model": fingerprint(run.model_identity),
                 "data": run.source_identities(list(run.sources)),
-                "code": {stage: generation(stage) for stage in ("tokenize", "train", "evaluate")}
+                "code": {stage: self.snapshot.generation(stage) for stage in ("tokenize", "train", "evaluate")}
                 | self._user_code(settings),
             },
             "pins": {key: found.pin["commit"] for key, found in located.items() if found and found.pin},

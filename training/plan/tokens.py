@@ -6,7 +6,6 @@ from typing import Any
 
 from training.data.pieces import cut
 from training.data.spec import SourceTokens
-from training.plan.code import generation
 from training.plan.inputs import Inputs
 from training.plan.tasks import Task
 from training.settings.run import Settings
@@ -31,8 +30,8 @@ class PlannedSource:
 class TokenPlanner:
     """Runs that read the same files with the same tokenizer share the entries and the tasks."""
 
-    def __init__(self, inputs: Inputs) -> None:
-        self.inputs = inputs
+    def __init__(self, inputs: Inputs, generation: str) -> None:
+        self.inputs, self._generation = inputs, generation
         self.entries: set[Path] = set()
         self._tokenizers: dict[str, PlannedTokenizer] = {}
         self._sources: dict[str, PlannedSource] = {}
@@ -47,7 +46,7 @@ class TokenPlanner:
             settings.tokenizer.train.identity(), [self._documents(settings, n) for n in names], data.holdout
         )
         if key not in self._tokenizers:
-            entry = self.inputs.store.entry("tokenizers", key, generation("tokenize"))
+            entry = self.inputs.store.entry("tokenizers", key, self._generation)
             sources = [(data.sources[name], self.inputs.files(name, data.sources[name])) for name in names]
             arguments = {
                 "settings": settings.tokenizer.train,
@@ -77,11 +76,11 @@ class TokenPlanner:
         if prefixes := [file.path.removesuffix(".idx") for file in files if file.path.endswith(".idx")]:
             return PlannedSource(SourceTokens(megatron=prefixes), identity)
 
-        code, reading, entries = generation("tokenize"), fingerprint(source.reading(), tokenizer.identity), []
+        reading, entries = fingerprint(source.reading(), tokenizer.identity), []
         needs: dict[Task, None] = {}
         task, filled = None, 0
         for piece in cut(source, files, settings.data.piece_bytes):
-            entry = self.inputs.store.entry("tokens", fingerprint(reading, piece.identity()), code)
+            entry = self.inputs.store.entry("tokens", fingerprint(reading, piece.identity()), self._generation)
             entries.append(entry)
             if entry.exists():
                 continue

@@ -20,12 +20,12 @@ def file_digest(path: Path) -> str:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
-def source_digest(path: Path) -> str:
+def source_digest(source: bytes, name: str) -> str:
     """A hash of a Python file that ignores comments, docstrings, formatting and the Python version."""
     try:
-        return fingerprint(_canonical(ast.parse(path.read_bytes())))
+        return fingerprint(_canonical(ast.parse(source)))
     except SyntaxError as error:
-        raise UserError(f"{path}:{error.lineno}: {error.msg}") from None
+        raise UserError(f"{name}:{error.lineno}: {error.msg}") from None
 
 
 def _canonical(node: Any) -> Any:
