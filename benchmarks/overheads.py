@@ -99,7 +99,7 @@ def saving() -> None:
             began = time.perf_counter()
             batch, flag = trainer.feed.take(step), trainer.flag()
             entered = time.perf_counter()
-            result = trainer.engine.step(step, batch.micro_batches, batch.supervised_tokens, 1e-3, flag)
+            result = trainer.engine.step(step, batch.micro_batches, batch.supervised_tokens, 1e-3, flag.__int__)
             left = time.perf_counter()
             trainer.record(step, 1e-3, batch, result)
             trainer.evaluate_and_save(Flag.NONE)

@@ -1,5 +1,7 @@
 """Loss, gradients and updates agree with plain, unsharded transformers and torch."""
 
+from functools import partial
+
 import pytest
 import torch
 import torch.distributed as dist
@@ -33,7 +35,7 @@ def train_with_each_strategy(tokenizer, folder):
         spec = tiny.make_spec(tokenizer, pretrained=folder, train=train, optimizer={"eps": EPS}, devices_per_node=2)
         engine, results = tiny.start(spec), []
         for step in range(STEPS):
-            results.append(tiny.take_step(engine, step, flag=3 * (dist.get_rank() == step)))
+            results.append(tiny.take_step(engine, step, flag=partial(int, 3 * (dist.get_rank() == step))))
             engine.loss_sum(None)
         shard = engine.weights()["model.norm.weight"].to_local()
         outcomes[sharding] = results, tiny.whole(engine.weights()), len(shard), engine.norms()

@@ -70,13 +70,20 @@ def resolve_backends(spec: EngineSpec, device: torch.device, stored: Backends | 
         ),
         compile=settle("compile", train.compile, on_gpu and compiles and not spec.exact),
         micro_batch_size=_micro_batch_size(spec, precision, device, hardware, stored),
-        cpu_threads=settle("cpu_threads", train.cpu_threads, 1 if spec.exact else hardware.cores),
+        cpu_threads=_cpu_threads(spec, hardware, stored),
     )
 
 
 def warn_once(message: str) -> None:
     if dist.get_rank() == 0:
         notify(f"warning: {message}")
+
+
+def _cpu_threads(spec: EngineSpec, hardware: Hardware, stored: Backends | None) -> int:
+    if spec.train.cpu_threads != "auto":
+        return spec.train.cpu_threads
+    # Never more than the share of cores, which shrinks when a run resumes on more ranks.
+    return 1 if spec.exact else min(hardware.cores, stored.cpu_threads if stored else hardware.cores)
 
 
 def _micro_batch_size(

@@ -84,7 +84,7 @@ class Engine:
         batches: list[MicroBatch],
         supervised_tokens: int,
         lr: float,
-        flag: int = 0,
+        flag: Callable[[], int] = int,
         before_update: Callable[[], None] | None = None,
     ) -> StepResult:
         """One update from this rank's `micro_batches()`. `before_update` sees the gradients before clipping."""
@@ -94,7 +94,7 @@ class Engine:
             self._optimizer.scale_gradients(1 / scale)
         if before_update:
             before_update()
-        loss, norm, flag = self._agree(losses, flag)
+        loss, norm, agreed = self._agree(losses, flag())  # asked late, so that a signal during this step counts
 
         finite = math.isfinite(loss) and math.isfinite(norm)
         if finite:
@@ -105,7 +105,12 @@ class Engine:
             self._scaler.update(overflowed=not finite)
             finite = not self._scaler.is_exhausted
         self._optimizer.zero_grad()
-        return StepResult(loss / tokens, norm if math.isfinite(norm) else math.inf, flag, finite)
+        return StepResult(loss / tokens, norm if math.isfinite(norm) else math.inf, agreed, finite)
+
+    def rehearse(self, step: int, batches: list["MicroBatch"]) -> None:
+        """A step's forward and backward passes, without any effect on the run."""
+        self._accumulate_gradients(step, batches, 1.0)
+        self._optimizer.zero_grad()
 
     @torch.no_grad()
     def loss_sum(self, batch: MicroBatch | None) -> float:

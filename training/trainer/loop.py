@@ -12,8 +12,8 @@ def train(trainer: Trainer) -> str:
         if flag.ends_attempt:
             break
         batch, lr = trainer.feed.take(step), way.lr(step)
-        with trainer.monitors.watching(step) as before_update:
-            result = engine.step(step, batch.micro_batches, batch.supervised_tokens, lr, trainer.flag(), before_update)
+        with trainer.monitors.watching(step, batch) as before_update:
+            result = engine.step(step, batch.micro_batches, batch.supervised_tokens, lr, trainer.flag, before_update)
         trainer.record(step, lr, batch, result)
         if not result.finite:
             return "diverged"

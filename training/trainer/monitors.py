@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -12,6 +12,7 @@ from training.engine.engine import Engine
 from training.settings.operations import FLOP_COUNTER_WARMUP_STEPS, PROFILED_STEPS
 from training.spec import RunSpec
 from training.store.files import write_text
+from training.trainer.feed import Batch
 from training.trainer.recorder import Recorder
 
 
@@ -34,14 +35,13 @@ class Monitors:
             self._profiler.start()
 
     @contextmanager
-    def watching(self, step: int) -> Iterator[Callable[[], None] | None]:
+    def watching(self, step: int, batch: Batch) -> Iterator[Callable[[], None] | None]:
         """Around a step. Yields what is to be called while the gradients are there."""
         every = self._settings.norms_every_steps
-        counts = self._settings.flop_counter and self._steps_done == FLOP_COUNTER_WARMUP_STEPS and dist.get_rank() == 0
-        with self._counting_flops(step) if counts else nullcontext():
-            yield (
-                (lambda: self._recorder.add_norms(step, self._engine.norms())) if every and step % every == 0 else None
-            )
+        started = time.perf_counter()
+        yield (lambda: self._recorder.add_norms(step, self._engine.norms())) if every and step % every == 0 else None
+        if self._settings.flop_counter and self._steps_done == FLOP_COUNTER_WARMUP_STEPS:
+            self._count_flops(step, batch, time.perf_counter() - started)
         self._steps_done += 1
         if self._profiler:
             self._profiler.step()
@@ -53,13 +53,13 @@ class Monitors:
             self._profiler.stop()
             self._profiler = None
 
-    @contextmanager
-    def _counting_flops(self, step: int) -> Iterator[None]:
+    def _count_flops(self, step: int, batch: Batch, seconds: float) -> None:
+        """On a second, discarded pass: torch's counter breaks operations up, which changes their rounding."""
         from torch.utils.flop_counter import FlopCounterMode
 
-        started = time.perf_counter()
         with FlopCounterMode(display=False, depth=4) as counter:
-            yield
-        total = counter.get_total_flops()
-        rate = total / (time.perf_counter() - started) / 1e12
-        write_text(self._flops, f"Step {step}, rank 0: {total} FLOPs, {rate:.4g} TFLOP/s\n\n{counter.get_table()}\n")
+            self._engine.rehearse(step, batch.micro_batches)
+        if dist.get_rank() == 0:
+            total = counter.get_total_flops()
+            summary = f"Step {step}, rank 0: {total} FLOPs, {total / seconds / 1e12:.4g} TFLOP/s"
+            write_text(self._flops, f"{summary}\n\n{counter.get_table()}\n")
