@@ -166,14 +166,19 @@ class Session:
             for error in sorted(planner.folder.glob("*/*.error")):
                 if error.parent.name in CLUSTER_STAGES:
                     notify(f"error: {error.read_text()}")
-        if self._failed and self._plan and any(spec.job.attempts() for spec in self._plan.specs):
-            report_so_far(
-                planner, [run.spec for run in self._plan.runs.values()]
-            )  # one run's failure must not cost the others their report
-        elif self._failed:
+        if self._failed and not self._rescue_report():
             return
         if (report := planner.experiment.results / "report.html").exists():
             print(f"Report: {report.absolute()}")
+
+    def _rescue_report(self) -> bool:
+        """One run's failure must not cost the others their report. Returns whether there is a current one."""
+        plan = self._plan
+        if plan is None or not any(spec.job.attempts() for spec in plan.specs):
+            return False
+        if any(task.stage == "report" and not self._planner.receipt(task).exists() for task in plan.goals):
+            report_so_far(self._planner, [run.spec for run in plan.runs.values()])
+        return True
 
     def _stop_training(self) -> None:
         signal.signal(signal.SIGINT, signal.SIG_DFL)
