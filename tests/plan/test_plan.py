@@ -21,7 +21,10 @@ def planned(new_lab, changes=None):
 def test_fingerprints_stay_as_released(new_lab):
     """If this fails, stored runs would be trained again. Give a new setting a legacy value instead."""
     spec = planned(new_lab).spec()
-    assert (spec.trajectory.lineage.parent.name, spec.trajectory.final.folder.name) == ("KEY", "STATE")
+    assert (spec.trajectory.lineage.parent.name, spec.trajectory.final.folder.name) == (
+        "b309d5ad9196980b0435",
+        "000000012-42cb2b632f7b",
+    )
 
 
 def test_every_pattern_of_stage_source_matches_a_file():

@@ -47,9 +47,11 @@ class Waiter:
 
     def _is_done(self) -> bool:
         state = self._way.state(self._step)
+        is_branch = self._step in self._spec.claim.branches
         if self._step == self._way.steps:
-            return (state.has("weights") or bool(self._spec.divergence())) and self._has_wound_up()
-        committed = state.resumable if self._step in self._spec.claim.branches else state.exists
+            saved = state.resumable if is_branch else state.has("weights")
+            return (saved or bool(self._spec.divergence())) and self._has_wound_up()
+        committed = state.resumable if is_branch else state.exists
         return committed or self._way.resume_step() >= max(self._step, 1) or bool(self._spec.divergence())
 
     def _has_wound_up(self) -> bool:

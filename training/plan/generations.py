@@ -48,12 +48,12 @@ def choose_generation(run: str, family: Trajectory, code: dict[str, str], policy
     latest = max(stored, key=lambda folder: stored[folder])
     old = read_json(latest / "code.json", {})
     changed = ", ".join(sorted(name for name in old | code if old.get(name) != code.get(name)))
-    what = f"run {run}: the code has changed since it was trained ({changed})"
+    what = f"the code has changed since it was trained ({changed})"
     if policy == "keep":
-        return Generation(latest, code, adopted=True, notices=[f"{what}; going on with the stored run"])
+        return Generation(latest, code, adopted=True, notices=[f"run {run}: {what}; going on with the stored run"])
     if policy == "protect" and stored[latest][1] > PROTECTED_DEVICE_SECONDS:
         raise UserError(
             f"{what}, and {stored[latest][1] / 3600:.1f} device-hours are at stake. Set `on_code_change: retrain` to "
             "train it anew, or `on_code_change: keep` to go on with the stored run."
         )
-    return Generation(current, code, notices=[f"{what}; training it anew"])
+    return Generation(current, code, notices=[f"run {run}: {what}; training it anew"])

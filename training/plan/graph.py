@@ -5,7 +5,8 @@ from collections import defaultdict
 from itertools import pairwise
 from pathlib import Path
 
-from training.plan.runs import PlannedRun, upload_key
+from training.plan.identity import upload_key
+from training.plan.runs import PlannedRun
 from training.plan.tasks import Task
 from training.plan.trunks import Leg, Legs, lacks_origin
 from training.spec import WHOLE_MODEL, RunSpec

@@ -67,7 +67,7 @@ class Planner:
         except Undecided as undecided:
             return Plan(undecided.tasks)
         graph = Graph(runs, self.folder, self.launcher)
-        entries = planner.tokens.entries | inputs.downloads | {run.spec.check for run in runs.values()}
+        entries = planner.preparer.tokens.entries | inputs.downloads | {run.spec.check for run in runs.values()}
         stale, done = self._publication(graph)
         return Plan(stale + graph.services, True, runs, graph.specs(), entries, done)
 

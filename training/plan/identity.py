@@ -1,0 +1,56 @@
+"""Which settings and inputs determine a run's weights, and each result derived from them."""
+
+from typing import Any
+
+from training.plan.prepared import Prepared
+from training.settings.run import Settings
+from training.spec import RunSpec, Split
+from training.store.fingerprint import fingerprint
+
+
+def training_identity(run: Prepared) -> dict[str, Any]:
+    """All that influences the weights, except the learning rates, skips and length, which name a state."""
+    settings = run.settings
+    # Outside `exact` these two only change the rounding, like the number of ranks, and may change on a resume.
+    rounding = () if run.engine.exact else ("micro_batch_size", "cpu_threads")
+    return {
+        "seed": settings.seed,
+        "tokenizer": run.tokenizer.identity,
+        "data": _training_data_identity(run),
+        "model": run.model_identity,
+        "train": settings.train.identity(without=("steps", "epochs", "tokens", *rounding)),
+        "optimizer": settings.optimizer.identity(without=("lr",)),
+    }
+
+
+def _training_data_identity(run: Prepared) -> dict[str, Any]:
+    data, names = run.settings.data, run.settings.data.training_sources()
+    unrelated = ("sources", "validation", "test", "skip_steps", "piece_bytes", "repeated_prefixes", "mixture")
+    weights = [data.mixture[name] for name in names] if isinstance(data.mixture, dict) and len(names) > 1 else None
+    documents = run.source_identities(names)  # with their names, which seed each shuffle
+    return data.identity(without=unrelated) | {"documents": documents, "weights": weights}
+
+
+def evaluation_keys(run: Prepared, generation: str) -> dict[Split, str]:
+    evaluation, data = run.settings.evaluation, run.settings.data
+    common = [evaluation.samples, generation]
+    keys: dict[Split, str] = {}
+    if run.settings.evaluates:
+        extras = evaluation.identity(without=("every_steps", "at_start", "inline", "micro_batch_size"))
+        if extras["tasks"]:
+            extras["tasks"]["include_path"] = run.task_files_identity
+        sources, held_out = run.source_identities(data.validation), data.training_sources() if data.holdout else []
+        keys["validation"] = "validation-" + fingerprint(sources, held_out, extras, common)
+    if data.test:
+        keys["test"] = "test-" + fingerprint(run.source_identities(data.test), common)
+    return keys
+
+
+def export_key(settings: Settings, validation_key: str | None, generation: str) -> str:
+    best_of = [validation_key, settings.evaluation.every_steps] if settings.export.which == "best" else None
+    return "export-" + fingerprint(settings.export.identity(), best_of, generation)
+
+
+def upload_key(spec: RunSpec, *, final: bool) -> str:
+    assert spec.settings.upload
+    return "upload-" + fingerprint(spec.settings.upload.repo_of(spec.name), final and spec.export_key)
