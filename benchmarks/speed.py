@@ -1,6 +1,6 @@
 """samerun's engine against transformers' Trainer: the same model, batch, precision and cores.
 
-    python benchmarks/speed.py [--rounds N] [--only NAME ...]
+    python -m benchmarks.speed [--rounds N] [--only NAME ...]
 
 Each contender lives in processes of its own. On a CPU they take turns, step by step, so that a change in the machine's
 load hits all alike. On a GPU, whose memory they cannot share, they run one after the other. Figures are medians.
@@ -23,8 +23,6 @@ from typing import Any
 
 import numpy as np
 import torch
-
-sys.path.insert(0, str(Path(__file__).resolve().parents[1]))  # so that it runs from a bare checkout
 
 ON_GPU = torch.cuda.is_available()
 DEVICE = torch.device("cuda:0" if ON_GPU else "cpu")
@@ -83,7 +81,10 @@ class Turns:
         self.pipe, self.start = pipe, 0.0
 
     def wait(self) -> None:
-        self.pipe.recv()
+        try:
+            self.pipe.recv()
+        except EOFError:  # the race is over
+            sys.exit()
         self.start = now()
 
     def report(self, flops_per_token: int = 0) -> None:
@@ -194,9 +195,11 @@ class Contender:
         return sum(seat.shape.tokens / taken for seat, taken in zip(self.seats, seconds, strict=True))
 
     def stop(self) -> None:
+        for pipe in self.pipes:
+            pipe.close()
         for process in self.processes:
+            process.join(timeout=15)
             process.kill()
-            process.join()
 
 
 def matrix_product_rate() -> float:
@@ -220,7 +223,8 @@ def race(contenders: list[Contender], rounds: int) -> float:
                 contender.start()
             for contender in heat * WARM_UP_STEPS:
                 contender.step()
-            for _ in range(rounds):
+            for done in range(rounds):
+                print(f"round {done + 1} of {rounds}", end="\r", file=sys.stderr, flush=True)
                 for contender in heat:
                     contender.rates.append(contender.step())
                 products.append(matrix_product_rate())
