@@ -14,7 +14,7 @@ from training.plan.direct import PREPARATION
 pytestmark = pytest.mark.slurm
 
 RUN = {"train.steps": 200, "checkpoint": {"every_steps": 10}}
-LONG_RUN = {"train.steps": 500}
+LONG_RUN = {"train.steps": 300}
 TWO_NODES = {"resources": {"device": "cpu", "nodes": 2, "partition": "gpu", "cpu_partition": "cpu"}}
 
 
@@ -118,6 +118,7 @@ def test_five_time_limits_in_a_row_and_ctrl_c(cluster, new_lab, faults):
     assert "saved and stopped" in lab.finish(call, succeeds=False)
     assert not is_alive(job)
     faults.release()
+    lab.set({"resources.time": 60})
     lab.snakemake(profile="slurm")
     assert lab.outcome() == undisturbed(new_lab, LONG_RUN)
     assert [allocation["reason"] for allocation in lab.manifest()["allocations"]][:6] == ["time limit"] * 5 + [

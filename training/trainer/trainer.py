@@ -49,7 +49,9 @@ class Trainer:
             self._commit(("weights",))
         flag = self._evaluate(only_missing=True)
         self._recorder.start_clock()
-        return Flag(max(flag, *self._gather(self._watch.flag)))
+        # A warning leaves time for a step and a save. Using it moves a run on even if all warnings come this early.
+        early = max(self._gather(self._watch.flag))
+        return flag if early == Flag.WARNED else max(flag, early)
 
     def flag(self) -> Flag:
         self.saver.raise_if_failed()
