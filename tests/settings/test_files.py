@@ -54,7 +54,7 @@ def test_ways_of_saving(load, text):
         (BASE.replace("steps: 10", "steps: true"), "train.steps: must be a number"),
         (BASE.replace("  steps", "\tsteps"), "config.yaml:8: not valid YAML"),
         (BASE.replace("b: {", "a: {"), "config.yaml:4: data.sources.a: duplicate key"),
-        (BASE.replace("name: x", "name: ../x"), "config.yaml:1: name:"),
+        (BASE.replace("name: x", "name: ../x"), "config.yaml:1: name: a name takes letters"),
         (BASE.replace("time: 4:00:00", 'partition: "a\\nrm x"'), "resources.partition"),
         (BASE + "schedule: {gamma: 0.5}", "config.yaml:11: schedule: gamma has no effect on the cosine schedule"),
         (BASE + "schedule:\n  min_lr: 1", "config.yaml:12: schedule.min_lr: 1.0 is above optimizer.lr"),

@@ -107,7 +107,9 @@ def test_every_fault_of_a_cluster(cluster, new_lab, faults):
 
 @pytest.mark.slow
 def test_five_time_limits_in_a_row_and_ctrl_c(cluster, new_lab, faults):
-    lab = new_lab(LONG_RUN | TWO_NODES | {"resources.time": 2, "resources.signal_seconds": 75, "resources.max_restarts": 0})
+    lab = new_lab(
+        LONG_RUN | TWO_NODES | {"resources.time": 2, "resources.signal_seconds": 75, "resources.max_restarts": 0}
+    )
     lab.run(PREPARATION)
     faults.brake()
     call = lab.start_snakemake(profile="slurm")

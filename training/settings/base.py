@@ -17,7 +17,9 @@ Positive = Annotated[float, Field(gt=0), BeforeValidator(_no_boolean)]
 NonNegative = Annotated[float, Field(ge=0), BeforeValidator(_no_boolean)]
 Share = Annotated[float, Field(ge=0, lt=1), BeforeValidator(_no_boolean)]
 # Names become folder names and Snakemake wildcards.
-Name = Annotated[str, Field(pattern=r"^\w[\w.=+,-]*$", max_length=200)]
+NAME_PATTERN = r"^\w[\w.=+,-]*$"
+NAME_RULE = "a name takes letters, digits and _ . = + , - but no spaces"
+Name = Annotated[str, Field(pattern=NAME_PATTERN, max_length=200)]
 
 
 class Section(BaseModel):

@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from training.errors import UserError
+from training.settings.base import NAME_PATTERN, NAME_RULE
 from training.settings.document import Document, parse_value, read_document, read_text
 from training.settings.run import Settings
 from training.settings.validation import validate
@@ -64,6 +65,8 @@ def load_experiment(
             if parent:
                 run.values["from"]["run"] = _run_name(parent, swept)
             name = _run_name(base, swept)
+            if len(name.encode()) > 200:
+                raise UserError(f"{listed[base].place(())}: the run's name {name} is longer than 200 bytes")
             if name in runs:
                 raise UserError(f"{document.place(('sweep',))}: sweep: two runs would both be called {name}")
             runs[name] = validate(run)
@@ -121,8 +124,8 @@ def _take_runs(document: Document) -> dict[str, Document]:
     else:
         raise UserError(f"{where}: runs: should map each run's name to its overrides, or name a CSV file")
     for name, run in listed.items():
-        if not re.fullmatch(r"\w[\w.=+,-]{0,99}", name):
-            raise UserError(f"{run.place(())}: {name!r}: a run's name takes letters, digits and . = + , - _")
+        if not re.fullmatch(NAME_PATTERN, name):
+            raise UserError(f"{run.place(())}: {name!r}: {NAME_RULE}")
     return listed
 
 

@@ -8,6 +8,7 @@ from pydantic import BaseModel, ValidationError
 from pydantic_core import ErrorDetails
 
 from training.errors import UserError
+from training.settings.base import NAME_PATTERN, NAME_RULE
 from training.settings.document import Document, Key
 from training.settings.run import Settings, SettingsFile
 
@@ -41,6 +42,8 @@ def _retell(finding: ErrorDetails, values: Any) -> tuple[Key, str]:
     if finding["type"] == "extra_forbidden":
         return tuple(key), "unknown key" + _suggestion(tuple(key))
     problem = finding["msg"].removeprefix("Value error, ").replace("Input should", "should")
+    if finding.get("ctx", {}).get("pattern") == NAME_PATTERN:
+        problem = NAME_RULE
     if finding["type"] == "model_type":
         problem = "should be a section of `key: value` lines"
     head, _, rest = problem.partition(": ")
