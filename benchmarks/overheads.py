@@ -22,7 +22,7 @@ from training.spec import RunSpec
 from training.store.states import METRICS, read_rows
 
 ROUNDS = 3
-QUIET = {"evaluation": {"every_steps": None, "at_start": False}, "schedule": {"name": "constant", "min_lr_ratio": None}}
+QUIET = {"evaluation": {"every_steps": None, "at_start": False}, "schedule": {"name": "constant"}}
 IMPORTS = "import os, torch; from transformers import LlamaForCausalLM; os._exit(0)"
 
 

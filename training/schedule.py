@@ -53,7 +53,7 @@ def build_schedule(settings: Schedule, peak: float, steps: int, steps_per_epoch:
         pieces += [(warmup, "constant", (peak,)), stairs]
     else:
         pieces.append((warmup, "constant", (peak,)))
-    if settings.cooldown_steps:
+    if settings.name == "wsd" and settings.cooldown_steps:
         begin = steps - settings.cooldown_steps
         if begin < warmup:
             raise UserError(f"schedule.cooldown_steps: warm-up and cooldown take more than the run's {steps} steps")

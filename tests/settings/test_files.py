@@ -92,6 +92,12 @@ def test_extends_merges_and_overrides_win(load):
     assert (run.data.mixture, run.tokenizer.train, run.model.settings["hidden_size"]) == ({"b": 1}, None, 16)
 
 
+def test_an_override_may_choose_another_schedule_or_form(load):
+    text = BASE + "schedule: {warmup_ratio: 0.1, min_lr_ratio: 0.1}"
+    schedule = load(text, {"schedule": {"name": "constant", "warmup_steps": 3}})["main"].schedule
+    assert (schedule.name, schedule.warmup_steps, schedule.warmup_ratio) == ("constant", 3, None)
+
+
 def test_a_configfile_replaces_the_default(load):
     load(BASE + "seed: 5")
     Path("other.yaml").write_text(BASE)

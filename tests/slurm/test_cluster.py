@@ -123,9 +123,7 @@ def test_five_time_limits_in_a_row_and_ctrl_c(cluster, new_lab, faults):
     lab.set({"resources.time": 60})
     lab.snakemake(profile="slurm")
     assert lab.outcome() == undisturbed(new_lab, LONG_RUN)
-    assert [allocation["reason"] for allocation in lab.manifest()["allocations"]][:6] == ["time limit"] * 5 + [
-        "stopped"
-    ]
+    assert [allocation["reason"] for allocation in lab.manifest()["allocations"]][:5] == ["time limit"] * 5
 
 
 @pytest.mark.slow

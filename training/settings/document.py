@@ -9,6 +9,7 @@ from typing import Any
 import yaml
 
 from training.errors import UserError
+from training.settings.schedule import ALTERNATIVES
 
 Key = tuple[str, ...]
 
@@ -93,6 +94,10 @@ def _merge(base: dict[str, Any], over: dict[str, Any], key: Key) -> None:
     kinds = _EXCLUSIVE.get(key, ())
     if any(over.get(kind) for kind in kinds) and not any(over.get(kind) and base.get(kind) for kind in kinds):
         base.clear()
+    for pair in ALTERNATIVES if key == ("schedule",) else ():
+        for given, other in (pair, pair[::-1]):
+            if over.get(given) is not None:
+                base.pop(other, None)
     for name, value in over.items():
         replaced = key == ("data",) and name == "mixture"
         if isinstance(value, dict) and isinstance(base.get(name), dict) and not replaced:

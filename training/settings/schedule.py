@@ -6,14 +6,7 @@ from pydantic import model_validator
 
 from training.settings.base import Count, Natural, NonNegative, Positive, Section, Share
 
-# Settings that only some schedules read. Elsewhere they would silently do nothing, so they are refused.
-_READ_BY = {
-    "min_lr": ("cosine", "linear", "wsd"),
-    "min_lr_ratio": ("cosine", "linear", "wsd"),
-    "decay_until_step": ("cosine", "linear"),
-    "gamma": ("epoch_decay",),
-    "cooldown_steps": ("wsd",),
-}
+ALTERNATIVES = (("warmup_steps", "warmup_ratio"), ("min_lr", "min_lr_ratio"))
 
 
 class Schedule(Section):
@@ -28,11 +21,11 @@ class Schedule(Section):
     warmup_start_lr: NonNegative = 0
     """The learning rate of the first step of a warm-up."""
     min_lr: NonNegative | None = None
-    """Where the decay ends. Default: 0."""
+    """Where a `cosine`, `linear` or `wsd` decay ends. Default: 0."""
     min_lr_ratio: Share | None = None
     """Where the decay ends as a share of the peak, instead of `min_lr`."""
     decay_until_step: Count | None = None
-    """When `min_lr` is reached. Default: the end of the run. Set it to be able to extend a run later."""
+    """When `cosine` or `linear` reaches `min_lr`. Default: the end of the run. Set it to extend a run later."""
     cosine_from: Literal["warmup_end", "start"] = "warmup_end"
     """Where the cosine's phase starts to count."""
     gamma: Positive | None = None
@@ -42,13 +35,13 @@ class Schedule(Section):
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
-        for one, other in (("warmup_steps", "warmup_ratio"), ("min_lr", "min_lr_ratio")):
+        for one, other in ALTERNATIVES:
             if getattr(self, one) is not None and getattr(self, other) is not None:
                 raise ValueError(f"give {one} or {other}, not both")
-        for key, names in _READ_BY.items():
-            given = getattr(self, key) is not None
-            if given and self.name not in names:
-                raise ValueError(f"{key} has no effect on the {self.name} schedule; remove it or set it to null")
-            if not given and names == (self.name,):
-                raise ValueError(f"the {self.name} schedule needs {key}")
+        for name, key in {"epoch_decay": "gamma", "wsd": "cooldown_steps"}.items():
+            if self.name == name and getattr(self, key) is None:
+                raise ValueError(f"the {name} schedule needs {key}")
+            # With a name given, another schedule's keys are let be, so that a sweep can vary the name.
+            if "name" not in self.model_fields_set and getattr(self, key) is not None:
+                raise ValueError(f"{key} has no effect on the cosine schedule; add `name: {name}`")
         return self
