@@ -24,7 +24,7 @@ from training.spec import EXPORT_SUMMARY
 from training.store.files import read_json
 
 STEPS_PER_KILL = 12
-# A checkpoint at nearly every step, so that most kills land in some phase of a save.
+# A checkpoint at nearly every step, so that many kills land in some phase of a save.
 SETTINGS = {
     "model.architecture": "gpt2",
     "model.settings": {"n_embd": 18, "n_layer": 1, "n_head": 2},
