@@ -7,7 +7,6 @@ quiet: [host, reason]
 rerun-triggers: mtime
 rerun-incomplete: true
 nolock: true
-drop-metadata: true
 
 # One run's failure must not stop the others.
 keep-going: true

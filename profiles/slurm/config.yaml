@@ -21,7 +21,6 @@ retries: 3
 rerun-triggers: mtime
 rerun-incomplete: true
 nolock: true
-drop-metadata: true
 
 # One run's failure must not stop the others.
 keep-going: true
