@@ -1,0 +1,61 @@
+"""A Hub data set, through the real client and a stand-in for the Hub's downloads on loopback."""
+
+import hashlib
+import json
+import os
+import subprocess
+import sys
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+FIRST, SECOND = "a" * 40, "b" * 40
+FILES = {"data/train.jsonl": b'{"text": "one"}\n', "data/test.jsonl": b'{"text": "two"}\n'}
+FETCH = """
+from training.errors import plain_errors
+from training.launch.devices import settle_devices
+from training.plan.direct import Planner, run_directly
+from training.settings.experiment import load_experiment
+with plain_errors():
+    [spec] = run_directly(Planner(settle_devices(load_experiment(), "local")), ("fetch", "scan")).specs
+print(spec.provenance["pins"]["data.sources.text"])
+"""
+
+
+class DownloadsStandIn(BaseHTTPRequestHandler):
+    def do_GET(self):
+        path = self.path.partition("?")[0]
+        commit = FIRST if FIRST in path else self.server.newest
+        if path.startswith("/api/datasets/lab/news"):
+            siblings = [{"rfilename": name} for name in FILES]
+            content = json.dumps({"id": "lab/news", "sha": commit, "siblings": siblings}).encode()
+        else:
+            content = FILES.get(path.removeprefix(f"/datasets/lab/news/resolve/{commit}/"), b"")
+        self.send_response(200 if content else 404)
+        self.send_header("X-Repo-Commit", commit)
+        self.send_header("ETag", hashlib.sha1(content).hexdigest())
+        self.send_header("Content-Length", str(len(content)))
+        self.end_headers()
+        if self.command == "GET":
+            self.wfile.write(content)
+
+    do_HEAD = do_GET
+
+
+def test_a_data_set_is_pinned_once_and_only_its_chosen_files_are_fetched(new_lab):
+    lab = new_lab()
+    with ThreadingHTTPServer(("127.0.0.1", 0), DownloadsStandIn) as hub:
+        threading.Thread(target=hub.serve_forever, daemon=True).start()
+        environment = {"HF_ENDPOINT": f"http://127.0.0.1:{hub.server_port}", "HF_HOME": str(lab.folder / "hf")}
+
+        def fetch(dataset, path):
+            lab.set({"data.sources.text": {"dataset": dataset, "path": path}})
+            options = {"cwd": lab.folder, "env": os.environ | environment, "capture_output": True, "text": True}
+            return subprocess.run([sys.executable, "-c", FETCH], **options)
+
+        hub.newest = FIRST
+        assert fetch("lab/news", "data/train*").stdout.strip() == FIRST
+        assert [file.name for file in lab.store.glob("downloads/*/*/data/*")] == ["train.jsonl"]
+        hub.newest = SECOND
+        assert fetch("lab/news", "data/test.jsonl").stdout.strip() == FIRST
+        assert "samerun: error: data.sources.text.dataset: lab/absent" in fetch("lab/absent", "data").stderr
+        hub.shutdown()
