@@ -1,5 +1,5 @@
 # For `snakemake --sdm conda` without GPUs. Snakemake copies this file away, so it repeats the pins of requirements.txt.
-channels: [conda-forge, nodefaults]
+channels: [conda-forge]
 dependencies:
   - python=3.11
   - pip

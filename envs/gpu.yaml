@@ -1,6 +1,6 @@
 # For `snakemake --sdm conda` with GPUs. flash-attn and apex are built against one torch, so conda chooses it.
 # On a login node without a GPU, set CONDA_OVERRIDE_CUDA to the compute nodes' CUDA version.
-channels: [conda-forge, nodefaults]
+channels: [conda-forge]
 dependencies:
   - python=3.11
   - pytorch-gpu>=2.11,<2.14
