@@ -100,7 +100,9 @@ def test_every_fault_of_a_cluster(cluster, new_lab, faults):
     allocations = lab.manifest()["allocations"]
     reasons = [allocation["reason"] for allocation in allocations]
     assert reasons.pop(1) in ("killed", "lost rank")  # by whether Slurm or the other rank notices first
-    assert reasons == ["preempted", "time limit", "node failure", "node failure", "interrupted", "finished"]
+    # A lost node looks like a requeue, unless sinfo still shows it as down when the ranks have saved.
+    assert {reasons.pop(2), reasons.pop(2)} <= {"node failure", "interrupted"}
+    assert reasons == ["preempted", "time limit", "interrupted", "finished"]
     assert all(allocations[n + 1]["first_step"] == allocations[n]["last_step"] + 1 for n in (0, 2))
     assert not cluster.ranks()
 
