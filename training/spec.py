@@ -66,6 +66,11 @@ class RunSpec(BaseModel, frozen=True):
         """Where this run, or one that it depends on, ended with a non-finite loss."""
         return next(filter(None, (way.divergence() for way in (self.trajectory, *self.ancestors))), None)
 
+    def checkpoint_steps(self) -> list[int]:
+        checkpoint, way = self.settings.checkpoint, self.trajectory
+        intervals = (checkpoint.every_steps, checkpoint.keep_every_steps)
+        return sorted({way.steps}.union(*(multiples(every, way.start, way.steps) for every in intervals)))
+
     def evaluation_steps(self, split: Split) -> list[int]:
         if split not in self.evaluation_keys:
             return []

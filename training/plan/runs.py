@@ -15,7 +15,7 @@ from training.plan.prepared import Prepared, Preparer
 from training.plan.tasks import Task, Undecided
 from training.schedule import build_schedule
 from training.settings.run import Origin, Settings
-from training.spec import WHOLE_MODEL, RunSpec, multiples
+from training.spec import WHOLE_MODEL, RunSpec
 from training.store.files import read_json
 from training.store.fingerprint import fingerprint
 from training.store.hashes import Stamp
@@ -137,14 +137,8 @@ def _until_origin(parent: RunSpec, origin: Origin) -> Trajectory:
 
 def _awaited(spec: RunSpec) -> dict[str, list[int]]:
     awaited = {key: spec.evaluation_steps(split) for split, key in spec.evaluation_keys.items()}
-    upload, checkpoint, way = spec.settings.upload, spec.settings.checkpoint, spec.trajectory
-    if upload and upload.checkpoints == "all":
-        regular = {
-            step
-            for n in (checkpoint.every_steps, checkpoint.keep_every_steps)
-            for step in multiples(n, way.start, way.steps)
-        }
-        awaited[upload_key(spec, final=False)] = [*sorted(regular), way.steps]
+    if spec.settings.upload and spec.settings.upload.checkpoints == "all":
+        awaited[upload_key(spec, final=False)] = spec.checkpoint_steps()
     return awaited
 
 

@@ -13,6 +13,7 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor
 
 from training.engine.engine import Engine
+from training.optim.sharded import local
 from training.store.attempts import Attempt
 from training.store.commit import commit_state
 from training.store.states import Part, Record, State, file_checksum
@@ -60,16 +61,12 @@ class Saver:
             self._after_commit()
 
 
-def _local(tensor: Tensor) -> Tensor:
-    return tensor.to_local() if isinstance(tensor, DTensor) else tensor
-
-
 @torch.no_grad()
 def _copy(tensor: Tensor, earlier: Tensor | None) -> Tensor:
     """Into the memory of the last save if there is one, which is several times faster than fresh pages."""
     if earlier is None or (earlier.shape, earlier.dtype) != (tensor.shape, tensor.dtype):
         return tensor.to("cpu", copy=True)
-    _local(earlier).copy_(_local(tensor))
+    local(earlier).copy_(local(tensor))
     return earlier
 
 
@@ -92,7 +89,7 @@ def _rows_checksum(tensor: Tensor) -> int:
                 first_row = index * -(-len(tensor) // mesh.size(dimension))
             elif index:
                 is_first_copy = False
-    shard = torch.atleast_1d(_local(tensor))
+    shard = torch.atleast_1d(local(tensor))
     if not is_first_copy or not shard.numel():
         return 0
     rows = shard.cpu().contiguous().view(len(shard), -1).view(torch.uint8).numpy()

@@ -8,7 +8,7 @@ import torch.distributed as dist
 from training.engine.engine import Engine, StepResult
 from training.evaluation import evaluate_loss
 from training.results.tracking import open_log, sync_log
-from training.spec import RunSpec, Split, multiples
+from training.spec import RunSpec, Split
 from training.store.attempts import Attempt
 from training.store.files import write_json
 from training.store.retention import prune
@@ -34,10 +34,7 @@ class Trainer:
         self.saver = Saver(attempt, engine, self._after_commit)
         self._saved_at = time.monotonic()
 
-        way, checkpoint = spec.trajectory, spec.claim.checkpoint
-        self._checkpoints = {way.steps, *spec.claim.branches}
-        for every in (checkpoint.every_steps, checkpoint.keep_every_steps):
-            self._checkpoints.update(multiples(every, way.start, way.steps))
+        self._checkpoints = {*spec.checkpoint_steps(), *spec.claim.branches}
         self._snapshots = set(spec.snapshots)
         inline = spec.evaluation_keys if spec.settings.evaluation.inline else {}
         self._inline = {split: set(spec.evaluation_steps(split)) for split in inline}
@@ -102,13 +99,14 @@ class Trainer:
 
     def _evaluate(self, *, only_missing: bool = False, given_up: bool = False) -> Flag:
         """An evaluation yields to a signal. It is then done after the resume, which is from this very step."""
-        flags = [Flag.NONE]
+        agreed = Flag.NONE
 
         def gather(mine: tuple[float, int]) -> list[tuple[float, int]] | None:
+            nonlocal agreed
             self._watch.made_progress()
             everyone = self._gather((mine, self._watch.flag))
-            flags.extend(flag for _, flag in everyone)
-            return None if max(flags).ends_attempt else [part for part, _ in everyone]
+            agreed = max(agreed, *(flag for _, flag in everyone))
+            return None if agreed.ends_attempt else [part for part, _ in everyone]
 
         due: list[Split] = [split for split, steps in self._inline.items() if self.step in steps]
         for split in due:
@@ -124,7 +122,7 @@ class Trainer:
                 break
             if self._leads and not self.attempt.fenced:
                 write_json(result, outcome)
-        return max(flags)
+        return agreed
 
     def _gather(self, value: Any) -> list[Any]:
         everyone = [None] * dist.get_world_size()
