@@ -4,7 +4,8 @@ import pytest
 import torch
 
 from training.model import fused_loss
-from training.model.fused_loss import LogitTransform, fusable_kernel, in_place_kernel, linear_cross_entropy
+from training.model.fused_loss import linear_cross_entropy
+from training.model.loss_kernels import LogitTransform, fusable_kernel, log_softmax_kernel, softmax_kernel
 
 FACTOR = 0.01
 
@@ -13,7 +14,7 @@ FACTOR = 0.01
 @pytest.mark.parametrize(
     ("dtype", "spread"), [(torch.float32, 1), (torch.float32, 60), (torch.bfloat16, 1), (torch.float16, 1)]
 )
-@pytest.mark.parametrize("kernel", [in_place_kernel, fusable_kernel])
+@pytest.mark.parametrize("kernel", [softmax_kernel, log_softmax_kernel, fusable_kernel])
 def test_loss_and_gradients_over_several_chunks(monkeypatch, kernel, dtype, spread, scale, cap):
     monkeypatch.setitem(fused_loss.LOGITS_PER_CHUNK, "cpu", 1)
     torch.manual_seed(0)
@@ -39,3 +40,11 @@ def test_loss_and_gradients_over_several_chunks(monkeypatch, kernel, dtype, spre
     assert [loss.item(), evaluated.item()] == pytest.approx([expected.item()] * 2, rel=tolerance / 10)
     for mine, reference in zip(ours, theirs, strict=True):
         assert (mine.grad - reference.grad).norm() < tolerance * reference.grad.norm()
+
+
+@pytest.mark.parametrize("gap", [80.0, 87.0, 88.0, 100.0, 103.0, 105.0, 1e4])
+def test_the_loss_of_a_token_whose_probability_underflows(gap):
+    hidden, weight = torch.tensor([[gap]], requires_grad=True), torch.tensor([[1.0], [0.0]])
+    objective, loss = linear_cross_entropy(hidden, weight, None, torch.tensor([1]), LogitTransform(), 1, softmax_kernel)
+    objective.backward()
+    assert (objective.item(), loss.item(), hidden.grad.item()) == pytest.approx((gap, gap, 1), rel=1e-6)

@@ -24,8 +24,8 @@ from training.model.attention import stock_implementation, use_mask_free_attenti
 from training.model.build import build_model, build_skeleton, derive_seed
 from training.model.checks import check_model
 from training.model.config import is_user_model
-from training.model.fused_loss import Kernel, flash_kernel, in_place_kernel
 from training.model.inputs import Inputs, idle_inputs, to_device
+from training.model.loss_kernels import Kernel, flash_kernel, log_softmax_kernel, softmax_kernel
 from training.model.objective import Objective
 from training.model.precision import COMPUTE_DTYPE
 from training.model.structure import blocks_of, count_parameters, saved_weights, trainable
@@ -208,7 +208,9 @@ def _unsharded_model(spec: EngineSpec, backends: Backends, device: torch.device)
 def _loss_kernel(backends: Backends, device: torch.device) -> Kernel:
     if backends.loss == "flash":
         return flash_kernel
-    return compiled_loss_kernel() if backends.compile and device.type == "cuda" else in_place_kernel
+    if device.type == "cpu":
+        return softmax_kernel
+    return compiled_loss_kernel() if backends.compile else log_softmax_kernel
 
 
 def _seed_device(device: torch.device, seed: int) -> None:

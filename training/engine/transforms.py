@@ -7,7 +7,8 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selective_checkpoint_contexts
 
-from training.model.fused_loss import Kernel, chunk_rows, fusable_kernel, in_place_kernel
+from training.model.fused_loss import chunk_rows
+from training.model.loss_kernels import Kernel, fusable_kernel, log_softmax_kernel
 
 COMPILED_LENGTHS = 8
 EXPENSIVE_OPERATIONS = ("aten::mm", "aten::addmm", "aten::_scaled_dot_product", "flash_attn::")
@@ -49,7 +50,7 @@ def compiled_loss_kernel() -> Kernel:
 
     def dispatch(logits: Tensor, *arguments: Any) -> tuple[Tensor, Tensor]:
         is_whole = len(logits) == chunk_rows(logits.shape[1], logits.device)
-        return (compiled if is_whole else in_place_kernel)(logits, *arguments)
+        return (compiled if is_whole else log_softmax_kernel)(logits, *arguments)
 
     return dispatch
 

@@ -9,15 +9,16 @@ from torch import Tensor, nn
 from transformers import PreTrainedConfig
 
 from training.model.attention import is_mask_free
-from training.model.fused_loss import Kernel, LogitTransform, in_place_kernel, linear_cross_entropy
+from training.model.fused_loss import linear_cross_entropy
 from training.model.inputs import Inputs, idle_inputs
+from training.model.loss_kernels import Kernel, LogitTransform, log_softmax_kernel
 from training.model.structure import output_layer_of
 
 
 class Objective(nn.Module):
     """The loss is computed inside `forward`, because only there does FSDP hold the output layer whole."""
 
-    def __init__(self, model: Any, kernel: Kernel = in_place_kernel) -> None:
+    def __init__(self, model: Any, kernel: Kernel = log_softmax_kernel) -> None:
         super().__init__()
         self.model = model
         self.kernel = kernel

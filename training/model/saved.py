@@ -18,8 +18,8 @@ from training.model.attention import supported_backends
 from training.model.build import CPU, build_model, build_skeleton, materialize, user_arguments
 from training.model.checks import check_model
 from training.model.config import build_config, includes_eos, is_user_model, stored_values
-from training.model.fused_loss import LogitTransform
 from training.model.inputs import to_device
+from training.model.loss_kernels import LogitTransform
 from training.model.objective import Objective
 from training.model.precision import COMPUTE_DTYPE, cast
 from training.model.structure import count_parameters, saved_weights, trainable
