@@ -1,5 +1,7 @@
 """Model FLOPs and the hardware's peak, for model FLOP utilisation (MFU)."""
 
+import time
+
 import torch
 from torch import nn
 
@@ -18,9 +20,29 @@ PEAK_TERAFLOPS = {
     "L40S": 362,
     "V100": 125,
 }
+PROBE_SIZES = (256, 512, 1024, 2048, 4096)
+PROBE_SECONDS = 0.002
 
 
-def peak_flops(device: torch.device) -> float | None:
+def peak_flops(device: torch.device, dtype: torch.dtype) -> float:
+    """The maker's figure where there is one. Otherwise the fastest of a few matrix products, as they run here."""
+    if dtype.itemsize == 2 and (listed := listed_peak_flops(device)):
+        return listed
+    for size in PROBE_SIZES:
+        matrices = torch.ones(3, size, size, dtype=dtype, device=device)
+        seconds = min(_time_product(*matrices) for _ in range(5))
+        if seconds > PROBE_SECONDS:
+            break
+    return 2 * size**3 / seconds
+
+
+def _time_product(left: torch.Tensor, right: torch.Tensor, out: torch.Tensor) -> float:
+    start = time.perf_counter()
+    torch.mm(left, right, out=out)[0, 0].item()  # waits for the device
+    return time.perf_counter() - start
+
+
+def listed_peak_flops(device: torch.device) -> float | None:
     if device.type != "cuda":
         return None
     name = torch.cuda.get_device_name(device)

@@ -10,6 +10,7 @@ import torch.distributed as dist
 from training.engine.engine import Engine, StepResult
 from training.engine.flops import peak_flops
 from training.evaluation import perplexity
+from training.model.precision import COMPUTE_DTYPE
 from training.spec import RunSpec
 from training.store.attempts import Attempt
 from training.store.states import METRICS, NORMS, Record, State
@@ -25,8 +26,9 @@ class Recorder:
     def __init__(self, spec: RunSpec, attempt: Attempt, engine: Engine, resumed: State | None) -> None:
         self._way, self._attempt, self._previous = spec.trajectory, attempt, resumed
         self._writes, self._ranks = dist.get_rank() == 0, dist.get_world_size()
-        peak = peak_flops(engine.device)
-        self._peak_tokens_per_second = peak and peak * self._ranks / engine.flops_per_token
+        if self._writes:
+            peak = self._ranks * peak_flops(engine.device, COMPUTE_DTYPE[engine.backends.precision])
+            self._mfu_per_speed = engine.flops_per_token / peak
         self._tokens_seen = resumed.record.tokens_seen if resumed else 0
         self._device_seconds = resumed.record.device_seconds if resumed and resumed != spec.origin_state else 0.0
         self._positions: dict[str, int] = {}
@@ -61,7 +63,7 @@ class Recorder:
             "step_seconds": round(seconds, 6),
             "tokens_per_second": round(speed, 1),
             "perplexity": perplexity(result.loss),
-            "mfu": self._peak_tokens_per_second and round(speed / self._peak_tokens_per_second, 4),
+            "mfu": round(speed * self._mfu_per_speed, 6),
             "batch": self._way.batch(step),
         }
         self._rows.append([self._latest[column] for column in METRICS])
