@@ -151,13 +151,13 @@ class Contender:
             self.processes[-1].start()
             theirs.close()
 
-    def step(self) -> float:
-        """Tokens per second of all its processes together."""
+    def step(self) -> list[float]:
+        """The tokens per second of each process."""
         for pipe in self.pipes:
             pipe.send(None)
         seconds, memory, flops = zip(*(pipe.recv() for pipe in self.pipes), strict=True)
         self.peak_memory, self.flops_per_token = max(memory), flops[0]
-        return sum(seat.shape.tokens / taken for seat, taken in zip(self.seats, seconds, strict=True))
+        return [seat.shape.tokens / taken for seat, taken in zip(self.seats, seconds, strict=True)]
 
     def stop(self) -> None:
         for pipe in self.pipes:

@@ -25,13 +25,19 @@ from training.engine.flops import listed_peak_flops
 WARM_UP_STEPS = 2
 PRODUCT_SIZE = 8192 if ON_GPU else 2048
 PRODUCT_SECONDS = 0.5
+SEPARATE_RUNS = "2 separate runs, exact"
 
 
 @dataclass(frozen=True)
 class Lap:
-    tokens_per_second: float
+    speeds: list[float]
+    """Tokens per second of each process."""
     product_rate: float
     """FLOP/s of matrix products just before and just after the step."""
+
+    @property
+    def tokens_per_second(self) -> float:
+        return sum(self.speeds)
 
 
 def against_trainer(shape: Shape, folder: Path) -> dict[str, Contender]:
@@ -52,7 +58,7 @@ def on_two_ranks(shape: Shape, folder: Path) -> dict[str, Contender]:
         return Seat(shape, folder / run, max(1, CORES // 2), {"determinism": mode}, rank, ranks)
 
     teams = {f"2 ranks, {mode}": [seat(mode, mode, rank, 2) for rank in range(2)] for mode in ("exact", "fast")}
-    teams["2 separate runs, exact"] = [seat(run, "exact") for run in "ab"]
+    teams[SEPARATE_RUNS] = [seat(run, "exact") for run in "ab"]
     return {name: Contender(run_engine, *team) for name, team in teams.items()}
 
 
@@ -80,8 +86,8 @@ def race(contenders: dict[str, Contender], rounds: int) -> dict[str, list[Lap]]:
             for turn, name in enumerate(heat * rounds):
                 if sys.stderr.isatty():
                     print(f"round {turn // len(heat) + 1} of {rounds}", end="\r", file=sys.stderr)
-                speed, after = contenders[name].step(), product_rate(matrices)
-                laps[name].append(Lap(speed, (before + after) / 2))
+                speeds, after = contenders[name].step(), product_rate(matrices)
+                laps[name].append(Lap(speeds, (before + after) / 2))
                 before = after
             for name in heat:
                 contenders[name].stop()
@@ -102,6 +108,9 @@ def print_table(title: str, contenders: dict[str, Contender], laps: dict[str, li
         ratio = median(lap.tokens_per_second / speed for lap, speed in zip(laps[first], speeds, strict=True))
         memory = contenders[name].peak_memory / 2**20
         print(f"{name:<24}{median(speeds):>10,.0f}{spread:>20}{memory:>10,.0f}{share:>13.0%}{mfu:>6}   {ratio:.2f}")
+    if SEPARATE_RUNS in laps:  # ranks wait for each other, so they cannot do better than this
+        in_step = median(2 * min(lap.speeds) / lap.tokens_per_second for lap in laps[SEPARATE_RUNS])
+        print(f"At the pace of the slower one, the separate runs would give {in_step:.2f} of their sum.")
     sys.stdout.flush()
 
 

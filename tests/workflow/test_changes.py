@@ -62,6 +62,9 @@ def test_each_change_reruns_what_it_makes_stale(new_lab):
     assert computed(lab) == set(WRITTEN_BY)
     assert lab.output.rstrip().endswith(str(lab.results / "report.html"))
     first = lab.outcome()
+    shares = [float(row["mfu"]) / float(row["tokens_per_second"]) for row in lab.table("metrics.csv")]
+    assert min(shares) == pytest.approx(max(shares), rel=0.01) and min(shares) > 0
+    assert "Model FLOPs utilisation" in (lab.results / "report.html").read_text()
     losses = [float(row["value"]) for row in lab.table("evaluations.csv") if row["metric"] == "loss"]
     command = [sys.executable, "-c", PLAIN_TRANSFORMERS, lab.results / "runs/main/model", lab.folder / "held.jsonl"]
     assert len(losses) == 2

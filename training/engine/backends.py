@@ -8,6 +8,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from training.engine.messages import from_all_ranks
 from training.engine.micro_batch import choose_micro_batch_size
 from training.engine.spec import Backends, EngineSpec
 from training.errors import UserError, notify
@@ -99,8 +100,7 @@ def _micro_batch_size(
 
 def _common_hardware(spec: EngineSpec, device: torch.device) -> Hardware:
     """What every rank has."""
-    found: list[Any] = [None] * dist.get_world_size()
-    dist.all_gather_object(found, _own_hardware(spec, device))
+    found = from_all_ranks(_own_hardware(spec, device))
     return Hardware(
         libraries=frozenset.intersection(*(hardware.libraries for hardware in found)),
         memory=min(hardware.memory for hardware in found),

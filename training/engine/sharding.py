@@ -9,6 +9,7 @@ from torch import nn
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
+from training.engine.cpu_gather import BroadcastAllGather
 from training.engine.ordered_reduction import OrderedReduceScatter
 from training.engine.spec import EngineSpec
 from training.errors import UserError
@@ -53,6 +54,8 @@ class Sharding:
             if mesh.size() > 1:  # the loss is already divided by the tokens of the whole global batch
                 unit.set_gradient_divide_factor(1.0)
                 unit.set_force_sum_reduction_for_comms(True)
+            if device.type == "cpu":
+                unit.set_custom_all_gather(BroadcastAllGather())
             if spec.exact and self.is_split:
                 self.reducers.append(OrderedReduceScatter(compute_dtype))
                 unit.set_custom_reduce_scatter(self.reducers[-1])

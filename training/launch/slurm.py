@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from training.errors import UserError
+from training.launch.shell import import_from
 from training.spec import RunSpec
 from training.store.attempts import Job
 from training.trainer.rank import ATTEMPT_VARIABLE
@@ -58,7 +59,7 @@ def submit(spec: RunSpec, run_file: Path) -> str:
         srun_args=["--kill-on-bad-exit=1", *([f"--cpus-per-task={cpus}"] if cpus else [])],
         setup=[
             *resources.setup,
-            f'export PYTHONPATH={shlex.quote(str(spec.code))}"${{PYTHONPATH:+:$PYTHONPATH}}"',
+            import_from(spec.code),
             "trap : TERM USR2  # outlive a signal, so that the ranks can save and the last line runs",
             f"{ATTEMPT_VARIABLE}=$({job_step} begin {shlex.quote(str(run_file))}) || exit 1",
             f"export {ATTEMPT_VARIABLE}",

@@ -51,7 +51,10 @@ class Graph:
             specs[leg.spec.name] = leg.spec.model_copy(update={"claim": claim, "snapshots": sorted(leg.snapshots)})
         for run in self.runs.values():  # these stay kept when the child has long finished
             if origin := run.spec.settings.origin:
-                specs[origin.run].claim.branches.append(run.spec.ancestors[0].steps)
+                parent = specs[origin.run]
+                branches = sorted({*parent.claim.branches, run.spec.ancestors[0].steps})
+                claim = parent.claim.model_copy(update={"branches": branches})
+                specs[origin.run] = parent.model_copy(update={"claim": claim})
         return list(specs.values())
 
     def _task(self, stage: str, key: str, label: str, spec: RunSpec, needs: list[Task], /, **arguments: object) -> Task:

@@ -13,6 +13,7 @@ from filelock import FileLock
 from pydantic_core import to_json
 
 from training.errors import UserError, notify
+from training.launch.shell import import_from
 from training.plan.code import Snapshot
 from training.plan.graph import Graph, publication_key
 from training.plan.inputs import Inputs
@@ -141,7 +142,7 @@ class Planner:
         command = shlex.join([python, "-P", "-m", "training.stages", task.stage, str(arguments)])
         lines = [
             *(task.resources.setup if task.resources and queued else []),
-            f'export PYTHONPATH={shlex.quote(str(self.snapshot.folder))}"${{PYTHONPATH:+:$PYTHONPATH}}"',
+            import_from(self.snapshot.folder),
             f'exec {command} "$@"',
         ]
         arguments.with_suffix(".sh").write_text("\n".join(lines) + "\n", encoding="utf-8")

@@ -9,6 +9,7 @@ import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from torch import Tensor
 
+from training.engine.messages import from_all_ranks
 from training.engine.spec import Backends
 from training.errors import UserError
 from training.spec import RunSpec
@@ -51,9 +52,7 @@ def read_weights(state: State) -> dict[str, Tensor]:
 
 def damaged_files(state: State) -> list[str]:
     """Collective: each rank checks some of the files."""
-    ranks = dist.get_world_size()
-    found: list[Any] = [None] * ranks
-    dist.all_gather_object(found, state.damaged_files(PARTS, slice(dist.get_rank(), None, ranks)))
+    found = from_all_ranks(state.damaged_files(PARTS, slice(dist.get_rank(), None, dist.get_world_size())))
     return sorted({name for names in found for name in names})
 
 

@@ -63,7 +63,7 @@ class Recorder:
             "step_seconds": round(seconds, 6),
             "tokens_per_second": round(speed, 1),
             "perplexity": perplexity(result.loss),
-            "mfu": round(speed * self._mfu_per_speed, 6),
+            "mfu": float(f"{speed * self._mfu_per_speed:.4g}"),
             "batch": self._way.batch(step),
         }
         self._rows.append([self._latest[column] for column in METRICS])

@@ -13,6 +13,7 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor
 
 from training.engine.engine import Engine
+from training.engine.messages import from_all_ranks
 from training.optim.sharded import local
 from training.store.attempts import Attempt
 from training.store.commit import commit_state
@@ -53,8 +54,7 @@ class Saver:
             mine = [*(draft / part).glob(f"__{rank}_*"), *((draft / part).glob(".metadata") if rank == 0 else ())]
             files |= {f"{part}/{file.name}": file_checksum(file) for file in mine}
         checksums = tensor_checksums(self._copies["weights"] if parts else {}, self._group)
-        everyone: list[Any] = [None] * dist.get_world_size()
-        dist.all_gather_object(everyone, files, group=self._group)
+        everyone = from_all_ranks(files, self._group)
         if rank == 0:
             found = {name: checksum for files in everyone for name, checksum in files.items()}
             commit_state(self._attempt, draft, state, record.model_copy(update={"files": found, "tensors": checksums}))

@@ -13,6 +13,7 @@ import torch.distributed as dist
 
 from training.engine.backends import resolve_backends, warn_once
 from training.engine.engine import Engine
+from training.engine.messages import from_first_rank
 from training.errors import UserError, notify
 from training.spec import RunSpec
 from training.store.attempts import Attempt
@@ -43,12 +44,6 @@ def join_ranks(spec: RunSpec, rendezvous: str) -> torch.device:
         timeout=timedelta(seconds=2 * patience),  # the watch reports a hang first, and better
     )
     return device
-
-
-def from_first_rank(value: Any) -> Any:
-    box = [value]
-    dist.broadcast_object_list(box)
-    return box[0]
 
 
 def agree_on_attempt(spec: RunSpec) -> Attempt:

@@ -1,11 +1,11 @@
 """What happens around the steps: recording, evaluating, saving and stopping."""
 
 import time
-from typing import Any
 
 import torch.distributed as dist
 
 from training.engine.engine import Engine, StepResult
+from training.engine.messages import from_all_ranks
 from training.evaluation import evaluate_loss
 from training.results.tracking import open_log, sync_log
 from training.spec import RunSpec, Split
@@ -47,7 +47,7 @@ class Trainer:
         flag = self._evaluate(only_missing=True)
         self._recorder.start_clock()
         # A warning leaves time for a step and a save. Using it moves a run on even if all warnings come this early.
-        early = max(self._gather(self._watch.flag))
+        early = max(from_all_ranks(self._watch.flag))
         return flag if early == Flag.WARNED else max(flag, early)
 
     def flag(self) -> Flag:
@@ -104,14 +104,14 @@ class Trainer:
         def gather(mine: tuple[float, int]) -> list[tuple[float, int]] | None:
             nonlocal agreed
             self._watch.made_progress()
-            everyone = self._gather((mine, self._watch.flag))
+            everyone = from_all_ranks((mine, self._watch.flag))
             agreed = max(agreed, *(flag for _, flag in everyone))
             return None if agreed.ends_attempt else [part for part, _ in everyone]
 
         due: list[Split] = [split for split, steps in self._inline.items() if self.step in steps]
         for split in due:
             result = self.spec.trajectory.state(self.step).result(self.spec.evaluation_keys[split])
-            if (only_missing or self.spec.engine.exact) and all(self._gather(result.exists())):
+            if (only_missing or self.spec.engine.exact) and all(from_all_ranks(result.exists())):
                 continue
             place = {"rank": dist.get_rank(), "ranks": dist.get_world_size()}
             outcome = (
@@ -123,8 +123,3 @@ class Trainer:
             if self._leads and not self.attempt.fenced:
                 write_json(result, outcome)
         return agreed
-
-    def _gather(self, value: Any) -> list[Any]:
-        everyone = [None] * dist.get_world_size()
-        dist.all_gather_object(everyone, value)
-        return everyone
