@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 export PATH := $(abspath $(VENV))/bin:$(PATH)
 
-.PHONY: run test test-all lint env bench
+.PHONY: run test test-all lint env bench bench-gpu
 
 run: env
 	snakemake --profile local all
@@ -23,6 +23,12 @@ lint: $(VENV)/.dev
 bench: $(VENV)/.dev
 	python -m benchmarks.speed
 	python -m benchmarks.overheads
+
+# Installs nothing, so that it also runs in a GPU image that has its own torch.
+bench-gpu:
+	$(PYTHON) -c "import torch; torch.cuda.is_available() or exit('torch sees no GPU')"
+	$(PYTHON) -m pytest tests/gpu
+	$(PYTHON) -m benchmarks.speed
 
 env: $(VENV)/.installed
 

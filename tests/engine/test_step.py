@@ -1,11 +1,15 @@
 """The corners of a step: overflow, divergence, idle ranks, randomness, communication and compilation."""
 
 import math
+import traceback
 from collections import Counter
+from itertools import product
+from pathlib import Path
 
 import pytest
 import torch
 import torch.distributed as dist
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from tests.engine import tiny
 from tests.ranks import on_ranks
@@ -128,3 +132,40 @@ def test_compiled_blocks_agree_with_plain_ones(tokenizer, checkpointing):
     assert graphs == 1  # all blocks share it
     assert result.loss == pytest.approx(expected.loss, rel=1e-6)
     torch.testing.assert_close(gradients, expected_gradients, rtol=1e-4, atol=5e-7)
+
+
+class ValueReads(TorchDispatchMode):
+    """Notes who asks for a tensor's values. On a GPU, each of these would be a wait."""
+
+    def __init__(self):
+        super().__init__()
+        self.files = set()
+
+    def __torch_dispatch__(self, operation, types, arguments=(), keywords=None):
+        needs_values = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape} & set(operation.tags)
+        if operation is torch.ops.aten.index.Tensor:
+            needs_values = any(index is not None and index.dtype == torch.bool for index in arguments[1])
+        if needs_values:
+            callers = [Path(frame.filename) for frame in traceback.extract_stack()[:-1]]
+            self.files.add(next(file.name for file in reversed(callers) if "torch" not in file.parts))
+        return operation(*arguments, **keywords or {})
+
+
+def value_reads(tokenizer, cases):
+    found = {}
+    for architecture, isolated in cases:
+        engine = tiny.start(tiny.make_spec(tokenizer, architecture, isolate_documents=isolated))
+        batch = tiny.global_batch(0, isolated=isolated)
+        with ValueReads() as reads:
+            engine.rehearse(0, [tiny.rows_of(batch, *part) for part in engine.micro_batches()])
+        found[architecture, isolated] = reads.files
+    return found
+
+
+def test_forward_and_backward_passes_read_no_values(tokenizer):
+    dense = [name for name in tiny.SETTINGS if name != "mixtral"]  # routing is the model's own affair
+    cases = list(product(dense, [False, True]))
+    for (architecture, isolated), files in on_ranks(2, value_reads, tokenizer, cases)[0].items():
+        # Only a CPU checks the loss for underflow. A sliding window or a soft cap under SDPA needs transformers' mask.
+        expected = {"fused_loss.py"} | ({"masking_utils.py"} if architecture in ("mistral", "gemma2") else set())
+        assert files == expected, (architecture, isolated)

@@ -72,7 +72,7 @@ def outcomes(specs, tmp_path_factory):
 
 def needs(case):
     if case not in CASES:
-        pytest.skip("needs peft")
+        pytest.skip("needs bitsandbytes" if case.endswith("bit") else "needs peft")
 
 
 @pytest.mark.parametrize("case", CASES)
