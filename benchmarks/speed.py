@@ -41,12 +41,13 @@ class Lap:
 
 
 def against_trainer(shape: Shape, folder: Path) -> dict[str, Contender]:
-    ours = {"samerun": {}}
+    ours: dict[str, dict[str, object]] = {"samerun": {}}
     if ON_GPU:
         ours |= {f"samerun, {mode}": {"determinism": mode} for mode in ("fast", "exact")}
     else:
         ours |= {"samerun, compiled": {"compile": True}}
-    theirs = {"Trainer, defaults": {}, "Trainer, best": {"torch_compile": True, "optim": "adamw_torch_fused"}}
+    best = {"torch_compile": True, "optim": "adamw_torch_fused"}
+    theirs: dict[str, dict[str, object]] = {"Trainer, defaults": {}, "Trainer, best": best}
     return {
         name: Contender(run_engine if name in ours else run_trainer, Seat(shape, folder / str(place), CORES, settings))
         for place, (name, settings) in enumerate((ours | theirs).items())
