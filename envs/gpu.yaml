@@ -18,7 +18,9 @@ dependencies:
       - pyarrow==27.0.0
       - pydantic==2.14.4
       - pyyaml==6.0.5
+      - rich==15.0.0
       - safetensors==0.8.0
+      - scipy==1.17.1
       - submitit==1.5.4
       - tokenizers==0.23.3
       - torchao==0.18.0

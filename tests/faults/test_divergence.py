@@ -25,7 +25,13 @@ def test_skipping_the_batch_goes_on_from_the_checkpoint_before(new_lab, capsys):
     (lab.folder / "net.py").write_text(OWN_MODEL)
     (lab.folder / "factor").write_text("1")
     lab.run(("scan", "train_tokenizer", "tokenize"))
-    lab.set({"model.settings": {"poison": Feed(lab.spec(), [(2, 2)]).read(8).micro_batches[0].input_ids.tolist()}})
+    lab.set(
+        {
+            "model.settings": {
+                "poison": Feed(lab.spec(), lambda step: [(2, 2)]).read(8).micro_batches[0].input_ids.tolist()
+            }
+        }
+    )
 
     lab.run_to_results()
     manifest = lab.manifest()

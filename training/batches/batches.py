@@ -13,7 +13,10 @@ __all__ = ["NO_LOSS", "MicroBatch", "TrainingBatches"]
 
 
 class TrainingBatches:
-    """Batches count from 0. `start_positions` are the samples that the run before took from each source."""
+    """A batch is given as a range of the run's samples or, while all have the same size, by its number from 0.
+
+    `start_positions` are the samples that the run before took from each source.
+    """
 
     def __init__(self, spec: DataSpec, start_positions: dict[str, int] | None = None) -> None:
         self.settings, self.size = spec.settings, spec.global_batch_size
@@ -27,23 +30,27 @@ class TrainingBatches:
         self._all_learned = not any(spec.sources[name].supervised for name in sizes)
         self._rows = lru_cache(maxsize=4)(self._find_rows)
 
-    def micro_batch(self, batch: int, first_row: int, rows: int) -> MicroBatch:
+    def micro_batch(self, batch: int | range, first_row: int, rows: int) -> MicroBatch:
         return stack(self._rows(batch)[first_row : first_row + rows], self.settings)
 
-    def counts(self, batch: int) -> tuple[int, int]:
+    def counts(self, batch: int | range) -> tuple[int, int]:
         """The supervised tokens and the input tokens, without padding, of a whole global batch."""
         if self._all_learned and self.settings.batching == "packing":
-            return (self.size * self.settings.sequence_length,) * 2
+            return (len(self._samples_of(batch)) * self.settings.sequence_length,) * 2
         rows = self._rows(batch)
         return sum(int(learned(row).sum()) for row in rows), sum(map(input_tokens, rows))
 
-    def positions(self, batch: int) -> dict[str, int]:
+    def positions(self, batch: int | range) -> dict[str, int]:
         """The samples taken from each source before this batch."""
-        taken = self.mixture.taken(batch * self.size)
+        taken = self.mixture.taken(self._samples_of(batch).start)
         return self.start_positions | {name: self.start_positions.get(name, 0) + taken[name] for name in taken}
 
-    def _find_rows(self, batch: int) -> list[Sample]:
-        draws = self.mixture.draws(batch * self.size, self.size)
+    def _samples_of(self, batch: int | range) -> range:
+        return batch if isinstance(batch, range) else range(batch * self.size, (batch + 1) * self.size)
+
+    def _find_rows(self, batch: int | range) -> list[Sample]:
+        samples = self._samples_of(batch)
+        draws = self.mixture.draws(samples.start, len(samples))
         rows = [self.orders[name][self.start_positions.get(name, 0) + number] for name, number in draws]
         return sorted(rows, key=input_tokens, reverse=True)  # Neighbours share a micro-batch, and so its padding.
 

@@ -20,7 +20,7 @@ def main(arguments: Namespace) -> None:
             raise UserError(f"--step: run {spec.name} has steps {way.start + 1} to {way.steps}")
         if not all(store.holds(Path(entry)) for source in spec.data.sources.values() for entry in source.entries):
             raise UserError(f"the data of run {spec.name} is not tokenized yet; run `samerun prepare`")
-        batch = Feed(spec, [(0, spec.data.global_batch_size)]).read(step)
+        batch = Feed(spec).read(step)
         number, tokens = batch_number(way, step), batch.supervised_tokens
         print(f"Run {spec.name}, step {step} (batch {number}): {tokens:,} supervised tokens\n")
         print(render_batch(batch.micro_batches[0], Path(spec.data.tokenizer)))

@@ -117,7 +117,7 @@ def _cpu_threads(spec: EngineSpec, hardware: Hardware, stored: Backends | None) 
 
 
 def _micro_batch_size(spec: EngineSpec, precision: str, hardware: Hardware, stored: Backends | None) -> int:
-    rows, ranks = spec.train.global_batch_size, dist.get_world_size()
+    rows, ranks = spec.train.first_batch_size, dist.get_world_size()
     if spec.train.micro_batch_size != "auto":
         return spec.train.micro_batch_size
     if stored and rows % stored.micro_batch_size == 0 and (spec.exact or rows // stored.micro_batch_size >= ranks):

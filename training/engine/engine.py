@@ -68,7 +68,6 @@ class Engine:
         """
         self.spec, self.backends, self.device = spec, backends, device
         self._rank, self._ranks = dist.get_rank(), dist.get_world_size()
-        self._micro_batch_count = spec.train.global_batch_size // backends.micro_batch_size
         self._check_rounds()
         configure_process(spec, backends, device)
 
@@ -90,10 +89,10 @@ class Engine:
         if device.type == "cpu":
             keep_freed_memory(spec)
 
-    def micro_batches(self) -> list[tuple[int, int]]:
-        """(first row, rows) of this rank's part of each global batch. Micro-batch m goes to rank m mod ranks."""
+    def micro_batches(self, step: int = 1) -> list[tuple[int, int]]:
+        """(first row, rows) of this rank's part of a step's batch. Micro-batch m goes to rank m mod ranks."""
         rows = self.backends.micro_batch_size
-        return [(index * rows, rows) for index in range(self._rank, self._micro_batch_count, self._ranks)]
+        return [(index * rows, rows) for index in range(self._rank, self._micro_batch_count(step), self._ranks)]
 
     def step(
         self,
@@ -157,13 +156,14 @@ class Engine:
 
     def _accumulate_gradients(self, step: int, batches: list[MicroBatch], factor: float) -> Tensor:
         """Returns the summed loss of each micro-batch of the global batch, with zeros for those of other ranks."""
-        if len(batches) != len(self.micro_batches()):
-            raise ValueError(f"expected {len(self.micro_batches())} micro-batches, got {len(batches)}")
-        losses = torch.zeros(self._micro_batch_count, dtype=torch.float64, device=self.device)
+        if len(batches) != len(self.micro_batches(step)):
+            raise ValueError(f"expected {len(self.micro_batches(step))} micro-batches, got {len(batches)}")
+        count = self._micro_batch_count(step)
+        losses = torch.zeros(count, dtype=torch.float64, device=self.device)
         if not self._objective.training:
             self._objective.train()
-        for turn, first in enumerate(range(0, self._micro_batch_count, self._ranks)):
-            remaining = self._micro_batch_count - first
+        for turn, first in enumerate(range(0, count, self._ranks)):
+            remaining = count - first
             self._sharding.begin_round(min(remaining, self._ranks), is_last=remaining <= self._ranks)
             if self._sharding.reducers:
                 self._optimizer.zero_grad()  # they carry the sum, so FSDP must assign their result, not add it
@@ -201,10 +201,14 @@ class Engine:
     def _uncompiled(self) -> Any:
         return torch.compiler.set_stance("force_eager") if self.backends.compile else nullcontext()
 
+    def _micro_batch_count(self, step: int) -> int:
+        return self.spec.train.batch_size_at(step) // self.backends.micro_batch_size
+
     def _check_rounds(self) -> None:
-        count, train = self._micro_batch_count, self.spec.train
+        rows = min(self.spec.train.batch_sizes)
+        count = rows // self.backends.micro_batch_size
         split = (
-            f"train.global_batch_size {train.global_batch_size} with micro_batch_size "
+            f"train.global_batch_size {rows} with micro_batch_size "
             f"{self.backends.micro_batch_size} gives {count} micro-batches for {self._ranks} ranks"
         )
         if count < self._ranks:

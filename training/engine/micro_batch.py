@@ -22,7 +22,7 @@ def choose_micro_batch_size(spec: EngineSpec, precision: str, device_type: str, 
         free = min(free, 0.5 * USABLE_MEMORY * memory)
     limit = min(free / token_bytes, ENOUGH_TOKENS[device_type]) / spec.sequence_length
 
-    rows = spec.train.global_batch_size
+    rows = spec.train.first_batch_size  # so that a run with a ramp begins like one without
     sizes = [size for size in range(1, rows + 1) if rows % size == 0 and size <= min(limit, rows / ranks)]
     # The fewest rows on the busiest rank, then the fewest rounds.
     return min(sizes, key=lambda size: (-(-rows // size // ranks) * size, -size), default=1)

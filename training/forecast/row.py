@@ -6,12 +6,10 @@ from typing import Any
 import torch
 
 from training.devices.catalog import KNOWN_GPUS
-from training.engine.flops import flops_per_token
 from training.engine.hardware import Hardware, own_hardware
 from training.errors import naming_run
 from training.fingerprint import fingerprint
 from training.forecast.sketch import sketch_engine
-from training.model.build import build_skeleton
 from training.plan.plan import Plan, Planner
 from training.preflight.model import describe_model
 from training.rehearsal.fit import Placement, hardware_of
@@ -34,13 +32,12 @@ class Forecaster:
                 sketch_engine(settings, self._planner.store, self._scratch), _hardware(resources), nodes
             )
             model, need = self._model(placement), placement.need()
-        span = self._span(name)
+        span = self._span(name, model)
         if span is None:
             notes.append("A length in epochs is known once `samerun prepare` has counted the data.")
         if not need.rehearsed:
             notes.append("The memory of a quantized model, or one that branches on its values, is a rough estimate.")
-        steps = span and span[1] - span[0]
-        tokens = steps and steps * settings.train.global_batch_size * settings.data.sequence_length
+        tokens = span and settings.train.sequences_between(*span) * settings.data.sequence_length
         flops = tokens and tokens * model["flops_per_token"]
         is_known = resources.device == "cpu" or resources.known_gpu
         fits = need.fits(placement.hardware.memory) if is_known else None
@@ -66,19 +63,18 @@ class Forecaster:
         spec = placement.spec
         key = fingerprint(spec.model_dump(mode="json", exclude={"seed": True, "optimizer": {"lr"}}))  # type: ignore[arg-type]
         if key not in self._models:
-            flops = flops_per_token(build_skeleton(spec, "fp32"), spec.sequence_length)
-            self._models[key] = describe_model(spec) | {"flops_per_token": flops}
+            self._models[key] = describe_model(spec)
         return self._models[key]
 
-    def _span(self, name: str) -> tuple[int, int] | None:
+    def _span(self, name: str, model: dict[str, int]) -> tuple[int, int] | None:
         """The step that the run starts from, and its last."""
         if self._plan.decided:
             way = self._plan.runs[name].spec.trajectory
             return way.start, way.steps
         settings, start = self._planner.experiment.runs[name], 0
         if settings.origin and settings.origin.load == "all":
-            start = settings.origin.step or (self._span(settings.origin.run) or (0, -1))[1]
-        return None if settings.train.epochs or start < 0 else (start, settings.last_step(start, None))
+            start = settings.origin.step or (self._span(settings.origin.run, model) or (0, -1))[1]
+        return None if settings.train.epochs or start < 0 else (start, settings.last_step(start, None, model))
 
     def _device_hours(self, name: str, flops: int | None) -> tuple[float | None, str]:
         """Of the whole run, and what they rest on."""

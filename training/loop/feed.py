@@ -1,12 +1,13 @@
 """This rank's part of each step's batch, read one step ahead."""
 
+from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 
 from training.batches.batches import TrainingBatches
 from training.batches.samples import MicroBatch
 from training.errors import UserError
-from training.loop.schedule import batch_number
+from training.loop.schedule import samples_of_step
 from training.run.spec import RunSpec
 
 
@@ -20,9 +21,10 @@ class Batch:
 
 
 class Feed:
-    def __init__(self, spec: RunSpec, shares: list[tuple[int, int]]) -> None:
-        """`shares` holds the first row and the number of rows of each micro-batch that is wanted."""
-        self._way, self._shares = spec.trajectory, shares
+    def __init__(self, spec: RunSpec, shares: Callable[[int], list[tuple[int, int]]] | None = None) -> None:
+        """`shares` gives the first row and the number of rows of each micro-batch of a step. Default: all as one."""
+        self._way, self._train = spec.trajectory, spec.settings.train
+        self._shares = shares or (lambda step: [(0, self._train.batch_size_at(step))])
         self._batches = TrainingBatches(spec.data, _start_positions(spec))
         self._reader = ThreadPoolExecutor(1)  # a thread, since a signal to the job would kill worker processes
         self._ahead: dict[int, Future[Batch]] = {}
@@ -33,9 +35,10 @@ class Feed:
         return ready.result()
 
     def read(self, step: int) -> Batch:
-        index = batch_number(self._way, step) - batch_number(self._way, self._way.start) - 1
-        micro_batches = [self._batches.micro_batch(index, first, rows) for first, rows in self._shares]
-        return Batch(micro_batches, *self._batches.counts(index), self._batches.positions(index + 1))
+        samples = samples_of_step(self._way, self._train, step)
+        micro_batches = [self._batches.micro_batch(samples, first, rows) for first, rows in self._shares(step)]
+        positions = self._batches.positions(range(samples.stop, samples.stop))
+        return Batch(micro_batches, *self._batches.counts(samples), positions)
 
 
 def _start_positions(spec: RunSpec) -> dict[str, int] | None:

@@ -5,6 +5,7 @@ from collections.abc import Callable
 
 from training.errors import UserError
 from training.settings.schedule import Schedule
+from training.settings.train import Train
 from training.store.eras import Segment
 from training.store.trajectory import Trajectory
 
@@ -67,3 +68,13 @@ def batch_number(way: Trajectory, step: int) -> int:
         if first <= step:
             step += last - first + 1
     return step
+
+
+def samples_of_step(way: Trajectory, train: Train, step: int) -> range:
+    """Which of the run's samples a step trains on. A skipped batch is as large as the one that takes its place."""
+    first_sample, skipped = train.sequences_between(way.start, step - 1), 0
+    for first, last in way.skips:
+        if way.start < (at := first - skipped) <= step:
+            first_sample += (last - first + 1) * train.batch_size_at(at)
+        skipped += last - first + 1
+    return range(first_sample, first_sample + train.batch_size_at(step))

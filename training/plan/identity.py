@@ -7,9 +7,11 @@ from training.plan.prepared import Prepared
 from training.run.spec import RunSpec, Split
 from training.settings.run import Settings
 
+LENGTHS = ("steps", "epochs", "tokens", "tokens_per_parameter", "flops")
+
 
 def training_identity(run: Prepared) -> dict[str, Any]:
-    """All that influences the weights, except the learning rates, skips and length, which name a checkpoint."""
+    """All that influences the weights, except what names a checkpoint: rates, skips, later batch sizes, length."""
     settings = run.settings
     # Outside `exact` these two only change the rounding, like the number of ranks, and may change on a resume.
     rounding = () if run.engine.exact else ("micro_batch_size", "cpu_threads")
@@ -18,7 +20,8 @@ def training_identity(run: Prepared) -> dict[str, Any]:
         "tokenizer": run.tokenizer.identity,
         "data": _training_data_identity(run),
         "model": run.model_identity,
-        "train": settings.train.identity(without=("steps", "epochs", "tokens", *rounding)),
+        "train": settings.train.identity(without=(*LENGTHS, "batch_ramp", *rounding))
+        | {"global_batch_size": settings.train.first_batch_size},
         "optimizer": settings.optimizer.identity(without=("lr",)),
     }
 

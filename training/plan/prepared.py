@@ -63,7 +63,7 @@ class Preparer:
                 sources={name: source.tokens for name, source in sources.items()},
                 tokenizer=str(tokenizer.folder),
                 seed=settings.seed,
-                global_batch_size=settings.train.global_batch_size,
+                global_batch_size=settings.train.first_batch_size,
             ),
             sources=sources,
             tokenizer=tokenizer,
@@ -114,7 +114,7 @@ class Preparer:
 
 def _require_work_for_all_ranks(settings: Settings) -> None:
     train, ranks = settings.train, settings.resources.ranks
-    micro_batches = train.global_batch_size // (1 if train.micro_batch_size == "auto" else train.micro_batch_size)
+    micro_batches = min(train.batch_sizes) // (1 if train.micro_batch_size == "auto" else train.micro_batch_size)
     if ranks > micro_batches:
         raise UserError(
             f"resources: {ranks} ranks, but a step has only {micro_batches} micro-batches, so some would never get "

@@ -66,7 +66,7 @@ class RunPlanner:
                 tokens = parent.prepared.token_code if parent else self.snapshot.codes["tokens"]
                 run = self.preparer.prepare(settings, parent.prepared if parent else None, tokens)
                 check = self.preparer.check(name, run)
-                if _needs_count(settings) and not self.inputs.store.holds(check.arguments["entry"]):
+                if settings.needs_counts and not self.inputs.store.holds(check.arguments["entry"]):
                     uncounted[check] = None
                 else:
                     planned[name] = self._place(name, run, check, parent)
@@ -90,7 +90,7 @@ class RunPlanner:
         def way_in(lineage: Path, its_code: Code) -> Trajectory:
             """A length in epochs follows from the lineage's own tokens."""
             counted = check.arguments["entry"]
-            if _needs_count(settings):
+            if settings.needs_counts:
                 own = counted.with_name(self.preparer.check_code(token_code(its_code)))
                 counted = own if store.holds(own) else counted
             return _trajectory(settings, counted, lineage, start)
@@ -213,13 +213,10 @@ def _awaited(spec: RunSpec) -> dict[str, list[int]]:
     return awaited
 
 
-def _needs_count(settings: Settings) -> bool:
-    return bool(settings.train.epochs) or settings.schedule.name == "epoch_decay"
-
-
 def _trajectory(settings: Settings, checked: Path, lineage: Path, start: int) -> Trajectory:
-    per_epoch = read_json(checked / "check.json")["batches_per_epoch"] if _needs_count(settings) else None
-    steps = settings.last_step(start, per_epoch)
+    counts = read_json(checked / "check.json") if settings.needs_counts else {}
+    per_epoch = counts.get("batches_per_epoch")
+    steps = settings.last_step(start, per_epoch, counts.get("model"))
     if steps <= start:
         raise UserError(f"train.steps: with `load: all` the count goes on, so it must be above from.step ({start})")
     if steps - start < settings.monitor.steps_needed():
@@ -234,5 +231,10 @@ def _trajectory(settings: Settings, checked: Path, lineage: Path, start: int) ->
             raise UserError(f"{key}: every {every:,} of {steps:,} steps is more than {MAX_EVENTS:,} times; raise it")
     schedule = build_schedule(settings.schedule, settings.optimizer.lr, steps, per_epoch)
     return Trajectory(
-        lineage=lineage, start=start, steps=steps, schedule=tuple(schedule), skips=tuple(settings.data.skipped())
+        lineage=lineage,
+        start=start,
+        steps=steps,
+        schedule=tuple(schedule),
+        skips=tuple(settings.data.skipped()),
+        batch_changes=settings.train.batch_changes,
     )

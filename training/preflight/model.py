@@ -2,6 +2,7 @@
 
 from torch import nn
 
+from training.engine.flops import flops_per_token
 from training.errors import UserError
 from training.model.build import build_skeleton, user_arguments
 from training.model.checks import check_model
@@ -33,6 +34,7 @@ def describe_model(spec: EngineSpec) -> dict[str, int]:
         "embedding_rows": rows,
         "parameters": count_parameters(model),
         "non_embedding_parameters": count_parameters(model) - _embedding_parameters(model),
+        "flops_per_token": flops_per_token(model, spec.sequence_length),
         "largest_tensor": max(parameter.numel() for parameter in model.parameters()),
         "trainable": sum(parameter.numel() for parameter in trained),
         "weights_bytes": weights_bytes,

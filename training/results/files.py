@@ -11,8 +11,7 @@ from training.results.restore import restore
 from training.run.inventory import Inventory
 from training.run.shortfalls import remarks, shortfalls
 from training.run.spec import EXPORT_SUMMARY, RunSpec
-from training.run.tables import EVALUATION_COLUMNS, evaluation_rows, step_rows, text_samples
-from training.store.checkpoints import COLUMNS, EXPERTS, METRICS, NORMS, format_rows
+from training.run.tables import result_tables, text_samples
 from training.store.entries import SEAL, committing, discard_damaged_files, is_whole
 from training.store.files import read_checked_json, remove, write_json, write_text
 
@@ -61,13 +60,12 @@ def _publish_run(run: Inventory, folder: Path) -> None:
     spec = run.spec
     spec.trajectory.settle()
     (folder / "manifest.json").unlink(missing_ok=True)  # it says what the other files are of
-    write_text(folder / METRICS, format_rows(COLUMNS[METRICS], step_rows(run, METRICS)))
-    write_text(folder / "evaluations.csv", format_rows(EVALUATION_COLUMNS, evaluation_rows(run)))
-    for optional in (NORMS, EXPERTS, "samples.json"):
-        (folder / optional).unlink(missing_ok=True)
-    for table in (NORMS, EXPERTS):
-        if rows := list(step_rows(run, table)):
-            write_text(folder / table, format_rows(COLUMNS[table], rows))
+    for name, text in result_tables(run).items():
+        if text:
+            write_text(folder / name, text)
+        else:
+            (folder / name).unlink(missing_ok=True)
+    (folder / "samples.json").unlink(missing_ok=True)
     if samples := text_samples(run):
         write_json(folder / "samples.json", samples)
     _mirror(spec.job.folder / "monitor", folder / "monitor")

@@ -35,6 +35,7 @@ def build_manifest(run: Inventory) -> dict[str, Any]:
         "git": setup.get("git", spec.provenance["git"]),
         **{key: setup.get(key, {}) for key in ("packages", "hardware", "backends")},
         **{key: setup.get(key) for key in ("parameters", "flops_per_token")},
+        "non_embedding_parameters": check and check["model"].get("non_embedding_parameters"),
         "allocations": [_allocation(spec, attempt, kept, status["state"]) for attempt, kept in attempts.items()],
         "data": check and {"sources": check["sources"], "disk_bytes": disk_bytes(spec, check)},
         "warnings": [*warnings, *shortfalls(run), *remarks(run)],

@@ -15,7 +15,7 @@ from training.run.spec import RunSpec
 from training.run.tables import to_number
 from training.settings.data import Data
 from training.settings.evaluation import Evaluation
-from training.store.checkpoints import COLUMNS, format_rows, parse_rows
+from training.store.checkpoints import COLUMNS, format_table, parse_rows
 from training.store.entries import SEAL, committing, discard_damaged_files, is_whole
 from training.store.files import read_checked_json, read_json, write_checked_json, write_text
 
@@ -59,14 +59,16 @@ def _is_of_this_chain(manifest: dict[str, Any], run: Inventory) -> bool:
 
 
 def _tables(run: Inventory, folder: Path, published_steps: int) -> Iterator[Repair]:
-    for name, columns in COLUMNS.items():
+    for name in COLUMNS:
         lost = [stretch for stretch in run.lost_stretches if stretch.table(name) is None]
         by_step = defaultdict(list)
         for row in parse_rows(name, (folder / name).read_bytes()) if lost and (folder / name).exists() else []:
             by_step[row["step"]].append(row)
         for after, checkpoint in lost:
             rows = [row for step in range(after + 1, checkpoint.step + 1) for row in by_step.get(str(step), [])]
-            text = format_rows(columns, rows, header=not checkpoint.is_format_1)
+            # Steps that were taken over from a run with another objective have other columns.
+            rows = [{column: cell for column, cell in row.items() if cell} for row in rows]
+            text = format_table(name, rows, header=not checkpoint.is_format_1)
             if checkpoint.step <= published_steps and checkpoint.fits(name, text.encode(), after):
                 yield checkpoint.folder / name, partial(write_text, checkpoint.folder / name, text)
 

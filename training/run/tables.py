@@ -5,13 +5,22 @@ from contextlib import suppress
 from typing import Any
 
 from training.run.inventory import Inventory
-from training.store.checkpoints import Row, parse_rows
+from training.store.checkpoints import COLUMNS, METRICS, Row, format_rows, format_table, parse_rows
 
 EVALUATION_COLUMNS = ("step", "split", "source", "metric", "value")
 
 
+def result_tables(run: Inventory) -> dict[str, str | None]:
+    """The text of each table in a run's folder of results. None for one that this run does not have."""
+    tables: dict[str, str | None] = {"evaluations.csv": format_rows(EVALUATION_COLUMNS, evaluation_rows(run))}
+    for name in COLUMNS:
+        rows = list(step_rows(run, name))
+        tables[name] = format_table(name, rows) if rows or name == METRICS else None
+    return tables
+
+
 def step_rows(run: Inventory, table: str) -> Iterator[Row]:
-    """The committed rows of `metrics.csv` or `norms.csv`, then those that a live attempt has written since."""
+    """The committed rows of a table such as `metrics.csv`, then those that a live attempt has written since."""
     yield from run.chain.rows(table)
     committed = run.chain.head.step if run.chain.head else 0
     for attempt in run.spec.job.attempts()[-1:]:

@@ -9,10 +9,12 @@ from training.settings.base import Count, Name, Natural, Section
 from training.settings.checkpoints import Checkpointing, Export
 from training.settings.data import Data, Tokenizer
 from training.settings.evaluation import Evaluation
+from training.settings.halving import Halving
 from training.settings.model import Model, Peft
 from training.settings.monitor import Monitor
 from training.settings.optimizer import Optimizer
 from training.settings.resources import Resources
+from training.settings.rollback import Rollback
 from training.settings.schedule import Schedule
 from training.settings.services import Tracking, Upload
 from training.settings.train import Train, check_combination
@@ -62,6 +64,10 @@ class Settings(Section):
     """The final model."""
     resources: Resources = Resources()
     """Where it trains."""
+    rollback: Rollback | None = None
+    """Go back and skip batches after a spike of the loss. Default: off."""
+    halving: Halving | None = None
+    """Stop the worse runs of a sweep early. Default: off."""
     monitor: Monitor = Monitor()
     """Norms, profiler and FLOP counter."""
     tracking: Tracking = Tracking()
@@ -84,6 +90,8 @@ class Settings(Section):
             raise ValueError("export.which: `best` needs data.validation or data.holdout")
         if self.export.merge_adapter and (self.peft is None or self.peft.method != "lora"):
             raise ValueError("export.merge_adapter: only a LoRA adapter can be merged")
+        if self.train.batch_changes and self.schedule.name == "epoch_decay":
+            raise ValueError("train.batch_ramp: epoch_decay needs epochs of equally many steps; use another schedule")
         if self.resources.min_nodes and self.train.determinism != "exact":
             raise ValueError(
                 "resources.min_nodes: needs train.determinism: exact, or the weights would depend on what was free"
@@ -98,7 +106,12 @@ class Settings(Section):
         rows = micro_batch_size if train.micro_batch_size == "auto" else train.micro_batch_size
         rows_per_node = rows * resources.ranks_per_node
         allowed = range(resources.min_nodes, resources.nodes + 1)
-        return [nodes for nodes in allowed if train.global_batch_size % (nodes * rows_per_node) == 0]
+        slices = train.batch_divisor * train.context_parallel
+        return [
+            nodes
+            for nodes in allowed
+            if slices % (nodes * rows_per_node) == 0 and nodes * resources.ranks_per_node % train.context_parallel == 0
+        ]
 
     @property
     def validates(self) -> bool:
@@ -108,12 +121,24 @@ class Settings(Section):
     def evaluates(self) -> bool:
         return bool(self.validates or self.evaluation.tasks or self.evaluation.generation)
 
-    def last_step(self, start: int, steps_per_epoch: int | None) -> int:
-        """The first limit reached. Epochs and tokens count from `start`, the step taken over from another run."""
-        train, limits = self.train, [self.train.steps]
-        if train.tokens:
-            limits.append(start + math.ceil(train.tokens / (train.global_batch_size * self.data.sequence_length)))
-        if train.epochs and steps_per_epoch:
+    @property
+    def needs_counts(self) -> bool:
+        """Whether the length or the schedule follows from what the check counts."""
+        train = self.train
+        return bool(train.epochs or train.tokens_per_parameter or train.flops) or self.schedule.name == "epoch_decay"
+
+    def last_step(self, start: int, steps_per_epoch: int | None, model: dict[str, int] | None = None) -> int:
+        """The first limit reached. All but `steps` count from `start`, the step taken over from another run."""
+        train, limits, budgets = self.train, [self.train.steps], [self.train.tokens or 0.0]
+        if model and train.tokens_per_parameter:
+            budgets.append(train.tokens_per_parameter * model["parameters"])
+        if model and train.flops:
+            budgets.append(train.flops / model["flops_per_token"])
+        for tokens in filter(None, budgets):
+            limits.append(train.step_after(start, math.ceil(tokens / self.data.sequence_length)))
+        if train.epochs and steps_per_epoch and train.batch_changes:
+            limits.append(train.step_after(start, round(train.epochs * steps_per_epoch * train.first_batch_size)))
+        elif train.epochs and steps_per_epoch:
             limits.append(start + max(1, round(train.epochs * steps_per_epoch)))
         return min(filter(None, limits))
 

@@ -1,10 +1,12 @@
 """The `train` section, and the combinations of sections that cannot work."""
 
+import math
+from itertools import pairwise
 from typing import Any, ClassVar, Literal, Self
 
-from pydantic import field_validator, model_validator
+from pydantic import Field, field_validator, model_validator
 
-from training.settings.base import Count, Positive, Section
+from training.settings.base import Count, Natural, Positive, Section
 from training.settings.model import Model, Peft
 from training.settings.optimizer import Optimizer
 
@@ -15,13 +17,19 @@ class Train(Section):
     """How long a run is and how each step is computed."""
 
     steps: Count | None = None
-    """Stop after this many updates. Of `steps`, `epochs` and `tokens`, the first one reached ends the run."""
+    """Stop after this many updates. If several lengths are given, the first one reached ends the run."""
     epochs: Positive | None = None
     """Stop after this many passes over the training data."""
     tokens: Count | None = None
     """Stop after this many tokens."""
+    tokens_per_parameter: Positive | None = None
+    """Stop after this many tokens for each of the model's parameters, the embeddings included."""
+    flops: Positive | None = None
+    """Stop after this many floating-point operations, as `samerun plan` counts them."""
     global_batch_size: Count = 16
     """Sequences per step, over all devices."""
+    batch_ramp: dict[Natural, Count] | None = None
+    """`{0: 8, 100: 16}` trains 100 steps of 8 sequences, then steps of 16. The last size is `global_batch_size`."""
     micro_batch_size: Count | Literal["auto"] = "auto"
     """Sequences per forward pass on one device. `auto` follows the device's memory and the size of the model."""
     precision: Literal["auto"] | Precision = "auto"
@@ -45,7 +53,28 @@ class Train(Section):
     fp8: bool = False
     """The blocks' matrix products in 8-bit floats. Needs torchao and an L40S, H100 or later. A CPU emulates it."""
 
-    legacy_values: ClassVar[dict[str, Any]] = {"cpu_kernels": "standard", "fp8": False}
+    ema: float | None = Field(default=None, gt=0, lt=1)
+    """Also keep an exponential moving average of the weights, with this decay per step, and evaluate it."""
+    context_parallel: Count = 1
+    """Split each sequence over this many ranks, which divides the memory for activations by as much."""
+
+    legacy_values: ClassVar[dict[str, Any]] = {
+        "cpu_kernels": "standard",
+        "fp8": False,
+        "tokens_per_parameter": None,
+        "flops": None,
+        "batch_ramp": None,
+        "ema": None,
+        "context_parallel": 1,
+    }
+
+    @model_validator(mode="before")
+    @classmethod
+    def _ends_the_ramp(cls, values: Any) -> Any:
+        if isinstance(values, dict) and isinstance(ramp := values.get("batch_ramp"), dict):
+            steps = [step for step in ramp if str(step).isdecimal()]
+            return {"global_batch_size": ramp[max(steps, key=int)]} | values if steps else values
+        return values
 
     @field_validator("precision", mode="before")
     @classmethod
@@ -58,16 +87,64 @@ class Train(Section):
 
     @model_validator(mode="after")
     def _can_run(self) -> Self:
-        if not (self.steps or self.epochs or self.tokens):
-            raise ValueError("give `steps`, `epochs` or `tokens`")
+        if not (self.steps or self.epochs or self.tokens or self.tokens_per_parameter or self.flops):
+            raise ValueError("give `steps`, `epochs` or `tokens`, or else `tokens_per_parameter` or `flops`")
         if self.micro_batch_size != "auto" and self.global_batch_size % self.micro_batch_size:
             raise ValueError(
                 f"global_batch_size ({self.global_batch_size}) must be a multiple of "
                 f"micro_batch_size ({self.micro_batch_size})"
             )
+        if self.batch_ramp is not None:
+            self._check_ramp(self.batch_ramp)
         if self.determinism == "exact" and self.sharding != "full":
             raise ValueError(f"`determinism: exact` needs `sharding: full`, not {self.sharding}; or use `repeatable`")
         return self
+
+    def _check_ramp(self, ramp: dict[int, int]) -> None:
+        if 0 not in ramp:
+            raise ValueError("batch_ramp must begin at step 0, as in {0: 8, 100: 16}")
+        if (last := ramp[max(ramp)]) != self.global_batch_size:
+            raise ValueError(f"batch_ramp ends at {last}, which must be global_batch_size ({self.global_batch_size})")
+        if self.micro_batch_size == "auto" and self.batch_divisor != ramp[0]:
+            raise ValueError("batch_ramp needs a micro_batch_size, unless every size is a multiple of the first")
+        if self.micro_batch_size != "auto" and self.batch_divisor % self.micro_batch_size:
+            raise ValueError(
+                f"each size of batch_ramp must be a multiple of micro_batch_size ({self.micro_batch_size})"
+            )
+
+    @property
+    def first_batch_size(self) -> int:
+        return self.batch_ramp[0] if self.batch_ramp else self.global_batch_size
+
+    @property
+    def batch_sizes(self) -> list[int]:
+        return list(self.batch_ramp.values()) if self.batch_ramp else [self.global_batch_size]
+
+    @property
+    def batch_divisor(self) -> int:
+        """The largest number of rows that divides every batch."""
+        return math.gcd(*self.batch_sizes)
+
+    @property
+    def batch_changes(self) -> tuple[tuple[int, int], ...]:
+        """After which step the batch takes which other size."""
+        ramp = sorted((self.batch_ramp or {}).items())
+        return tuple(later for earlier, later in pairwise(ramp) if later[1] != earlier[1])
+
+    def batch_size_at(self, step: int) -> int:
+        return next((size for done, size in reversed(self.batch_changes) if done < step), self.first_batch_size)
+
+    def sequences_between(self, after: int, last: int) -> int:
+        """In the steps from `after` + 1 to `last`."""
+        borders = [after, *(done for done, _ in self.batch_changes if after < done < last), last]
+        return sum((end - begin) * self.batch_size_at(end) for begin, end in pairwise(borders))
+
+    def step_after(self, start: int, sequences: int) -> int:
+        """The first step by which this many sequences have been trained on since step `start`."""
+        for done, _ in self.batch_changes:
+            if done > start and (taken := self.sequences_between(start, done)) < sequences:
+                start, sequences = done, sequences - taken
+        return start + max(1, -(-sequences // self.batch_size_at(start + 1)))
 
 
 def check_combination(model: Model, peft: Peft | None, train: Train, optimizer: Optimizer) -> None:

@@ -23,7 +23,7 @@ def run(settings: Settings, engine: EngineSpec, data: DataSpec, entry: Path) -> 
     report = check_data(
         data,
         embedding_rows=model["embedding_rows"],
-        steps=lambda per_epoch: max(1, settings.last_step(taken_over, per_epoch) - taken_over),
+        steps=lambda per_epoch: max(1, settings.last_step(taken_over, per_epoch, model) - taken_over),
         evaluation_samples=settings.evaluation.samples,
     )
     report["warnings"] += model_warnings(engine)

@@ -21,7 +21,7 @@ from training.store.files import file_checksum, names_in, read_checked_json, rem
 Part = Literal["weights", "optimizer"]
 PARTS: tuple[Part, ...] = ("weights", "optimizer")
 Row = dict[str, str]
-METRICS, NORMS, EXPERTS = "metrics.csv", "norms.csv", "experts.csv"
+METRICS, NORMS, EXPERTS, PROBES = "metrics.csv", "norms.csv", "experts.csv", "probes.csv"
 COLUMNS = {
     METRICS: (
         "step",
@@ -37,6 +37,7 @@ COLUMNS = {
     ),
     NORMS: ("step", "parameter", "tensor", "max", "mean", "l1", "l2"),
     EXPERTS: ("step", "balancing_loss", "max_load", "min_load"),
+    PROBES: ("step", "name", "value"),
 }
 FORMAT_1_FOLDER = "steps"
 
@@ -217,3 +218,10 @@ def format_rows(columns: Sequence[str], rows: Iterable[Mapping[str, Any]], *, he
         writer.writeheader()
     writer.writerows(rows)
     return text.getvalue()
+
+
+def format_table(table: str, rows: Iterable[Mapping[str, Any]], *, header: bool = True) -> str:
+    """One of `COLUMNS`. The metrics also have a column for each part of the objective."""
+    rows = list(rows)
+    found = dict.fromkeys(name for row in rows for name in row) if table == METRICS else {}
+    return format_rows(list(dict.fromkeys(COLUMNS[table]) | found), rows, header=header)

@@ -7,7 +7,7 @@ from typing import Any
 from training.fingerprint import fingerprint
 from training.store.attempts import Attempt
 from training.store.chains import outcome_of
-from training.store.checkpoints import COLUMNS, METRICS, PARTS, Checkpoint, Record, Row, format_rows, parse_rows
+from training.store.checkpoints import COLUMNS, METRICS, PARTS, Checkpoint, Record, Row, format_table, parse_rows
 from training.store.files import file_checksum, flush, read_checked_json, remove, write_checked_json, write_text
 from training.store.trajectory import Trajectory
 
@@ -80,12 +80,12 @@ def _redo_lost_tables(
     """This attempt may have saved at other steps than the first, so the rows are gathered from its own chain."""
     link, checksums = checkpoint.link, {}
     after = link.parent.step if link and link.parent else 0
-    for name, columns in COLUMNS.items():
+    for name in COLUMNS:
         if checkpoint.table(name, after) is None:
             own = [row for row in _draft_rows(draft, name) if int(row["step"]) > after]
             rows = [*way.chain_of(parent).rows(name, after), *own]
             if len(rows) == checkpoint.step - after if name == METRICS else rows:
-                write_text(draft / name, text := format_rows(columns, rows))
+                write_text(draft / name, text := format_table(name, rows))
                 checksums[name] = zlib.crc32(text.encode())
     return checksums
 

@@ -1,13 +1,16 @@
 """Which runs of a lineage are the same run at which step.
 
-Runs share their first k steps if their learning-rate formulas and skipped batches up to k are equal. Comparing formulas
-rather than values takes no time for a run of any length, and does not depend on how a machine rounds a cosine.
+Runs share their first k steps if their learning-rate formulas, skipped batches and batch sizes up to k are equal.
+Comparing formulas rather than values takes no time for a run of any length, and does not depend on how a machine rounds
+a cosine.
 """
 
 from functools import lru_cache
 from typing import NamedTuple
 
 from training.fingerprint import fingerprint
+
+Pairs = tuple[tuple[int, int], ...]
 
 
 class Segment(NamedTuple):
@@ -19,7 +22,7 @@ class Segment(NamedTuple):
 
 
 class Era(NamedTuple):
-    """Steps during which no formula and no skip begins. Runs that have an era in common are the same run in it."""
+    """Steps during which no formula, skip or batch size begins. Runs with an era in common are the same run in it."""
 
     first: int
     last: int
@@ -27,16 +30,21 @@ class Era(NamedTuple):
 
 
 @lru_cache(maxsize=10_000)
-def find_eras(start: int, steps: int, schedule: tuple[Segment, ...], skips: tuple[tuple[int, int], ...]) -> list[Era]:
+def find_eras(
+    start: int, steps: int, schedule: tuple[Segment, ...], skips: Pairs, batch_changes: Pairs = ()
+) -> list[Era]:
     skipped, skip_from = 0, {}
     for first, last in skips:
         skip_from[first, last] = first - skipped
         skipped += last - first + 1
     borders = {start, start + 1, *(segment.start + 1 for segment in schedule), *skip_from.values()}
+    borders |= {done + 1 for done, _ in batch_changes}
     firsts: dict[str, int] = {}
     for step in sorted(step for step in borders if start <= step <= steps):
         seen = [skip for skip, begin in skip_from.items() if begin <= step]
-        firsts.setdefault(fingerprint(_formulas_seen(schedule, start, step), seen)[:12], step)
+        changes = [change for change in batch_changes if change[0] < step]
+        influences = [_formulas_seen(schedule, start, step), seen, *([changes] if changes else [])]
+        firsts.setdefault(fingerprint(*influences)[:12], step)
     lasts = [*(first - 1 for first in list(firsts.values())[1:]), steps]
     return [Era(first, last, digest) for (digest, first), last in zip(firsts.items(), lasts, strict=True)]
 

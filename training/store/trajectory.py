@@ -1,8 +1,8 @@
 """The way of one run through a lineage, and the checkpoints that lie on it.
 
-A lineage holds the runs that differ only in their learning rates, skipped batches and length. A checkpoint is named
-STEP-ERA-BITS. The first two say which runs can use it, which gives resume, extension and shared trunks. The third makes
-a step that was trained again with other bits a fork beside the first, and never a replacement of it.
+A lineage holds the runs that differ only in their learning rates, skipped batches, later batch sizes and length. A
+checkpoint is named STEP-ERA-BITS. The first two say which runs can use it, which gives resume, extension and shared
+trunks. The third makes a step that was trained again with other bits a fork beside the first, never its replacement.
 """
 
 from collections.abc import Iterator
@@ -34,11 +34,13 @@ class Trajectory(BaseModel, frozen=True):
     steps: int
     schedule: tuple[Segment, ...]
     skips: tuple[tuple[int, int], ...] = ()
+    batch_changes: tuple[tuple[int, int], ...] = ()
+    """After which step the batch takes which other size."""
     retrace: Retrace | None = None
 
     @property
     def eras(self) -> list[Era]:
-        return find_eras(self.start, self.steps, self.schedule, self.skips)
+        return find_eras(self.start, self.steps, self.schedule, self.skips, self.batch_changes)
 
     def digest(self, step: int) -> str:
         return next(era.digest for era in reversed(self.eras) if era.first <= step)

@@ -14,7 +14,7 @@ from training.loop.schedule import batch_number
 from training.model.precision import COMPUTE_DTYPE
 from training.run.spec import RunSpec
 from training.store.attempts import Attempt
-from training.store.checkpoints import COLUMNS, METRICS, Checkpoint, Record, format_rows
+from training.store.checkpoints import METRICS, Checkpoint, Record, format_table
 
 PROGRESS_SECONDS = 1
 LOG_SECONDS = 10
@@ -115,4 +115,4 @@ class Recorder:
 
     def _append(self, name: str, rows: list[dict[str, Any]]) -> None:
         with (self._draft / name).open("a", encoding="utf-8", newline="") as file:
-            file.write(format_rows(COLUMNS[name], rows, header=not file.tell()))
+            file.write(format_table(name, rows, header=not file.tell()))

@@ -23,7 +23,7 @@ def replay(spec: RunSpec, first: int, last: int) -> dict[str, Any]:
     device = join_ranks(spec, os.environ[RENDEZVOUS_VARIABLE])
     engine = build_engine(spec, device, common_hardware(device, spec.engine.devices_per_node), begin, way.lineage)
     comparison = _Comparison(engine, chain, first)
-    train(engine, Feed(spec, engine.micro_batches()), way.until(last), first, comparison)
+    train(engine, Feed(spec, engine.micro_batches), way.until(last), first, comparison)
     return comparison.difference
 
 

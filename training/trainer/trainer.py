@@ -33,7 +33,7 @@ class Trainer:
         self.step = resumed.step if resumed else 0
         self._leads = dist.get_rank() == 0
         self._recorder = Recorder(spec, attempt, engine, resumed)
-        self.feed = Feed(spec, engine.micro_batches())
+        self.feed = Feed(spec, engine.micro_batches)
         self._monitors = Monitors(spec, engine, self._recorder)
         self._tracker = open_log(spec) if self._leads else None
         self.saver = Saver(spec.trajectory, attempt, engine, resumed, self._after_commit)
