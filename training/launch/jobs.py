@@ -17,7 +17,7 @@ from training.store.store import Store
 from training.trainer.watch import START_UP_SECONDS
 
 # What a job is started with and cannot change, although the run stays the same.
-OPERATIONAL = ("resources", "checkpoint", "evaluation", "monitor", "tracking", "upload")
+OPERATIONAL = ("resources", "checkpoint", "evaluation", "halving", "monitor", "tracking", "upload")
 
 
 def standing(job: Job) -> Standing:

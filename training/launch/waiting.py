@@ -34,7 +34,7 @@ class Waiter:
         self._spec = RunSpec.read(run_file)
         self._job, self._way = self._spec.job, self._spec.trajectory
         # Shared by the waiters of one call, so that the next does not revive a job that was cancelled in between.
-        self._followed = run_file.with_suffix(".followed")
+        self._followed = run_file.with_suffix(f".followed-to-{self._spec.goal}")
         self._losses: list[int] = []
         self._said: set[str] = set()
         self._started = self._next_look = self._next_report = time.monotonic()
@@ -65,6 +65,8 @@ class Waiter:
         if self._step == way.steps:
             saved = head and head.step == way.steps and (head.resumable if is_branch else head.has("weights"))
             return bool(saved or self._spec.divergence()) and self._has_wound_up()
+        if self._step == self._spec.pause_at:
+            return bool(way.resume_step() >= self._step or self._spec.divergence()) and self._has_wound_up()
         if head and head.step >= self._step:
             kept = (each.step in (self._step, way.steps) and each.has("weights") for each in way.stored(self._step - 1))
             if (not is_branch and any(kept)) or way.resume_step() >= max(self._step, 1):

@@ -30,6 +30,10 @@ class RunSpec(BaseModel, frozen=True):
     """Steps whose weights are committed because this run or one that shares them waits for them."""
     records_at: list[int] = []
     """Steps that are committed without any tensors."""
+    pause_at: int | None = None
+    """A step before the last at which its job saves and ends, such as the one at which a halving compares it."""
+    halved: str | None = None
+    """Why it does not go on, if a halving has left it behind."""
     evaluation_keys: dict[Split, str] = {}
     earlier_evaluation_keys: dict[str, dict[Split, str]] = {}
     """By the name of other evaluation code, newest first: the keys that it gave the same evaluations."""
@@ -60,6 +64,11 @@ class RunSpec(BaseModel, frozen=True):
     @property
     def trajectory(self) -> Trajectory:
         return self.claim.trajectory
+
+    @property
+    def goal(self) -> int:
+        """The step that it is to be trained to for now."""
+        return self.trajectory.steps if self.pause_at is None else self.pause_at
 
     @property
     def job(self) -> Job:
@@ -97,7 +106,12 @@ class RunSpec(BaseModel, frozen=True):
         if split == "test":
             return [way.steps]
         at_start = [0] if evaluation.at_start and way.start == 0 else []
-        return [*at_start, *multiples(evaluation.every_steps, way.start, way.steps), way.steps]
+        between = {*multiples(evaluation.every_steps, way.start, way.steps), *self.halving_steps()}
+        return [*at_start, *sorted(between), way.steps]
+
+    def halving_steps(self) -> list[int]:
+        halving, way = self.settings.halving, self.trajectory
+        return [step for step in halving.at_steps if way.start < step < way.steps] if halving else []
 
 
 def whole_model(way: Trajectory) -> Path:

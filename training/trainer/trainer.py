@@ -52,8 +52,8 @@ class Trainer:
         """Trains until the run's end or a request to stop, and notes which it was."""
         self._begin()
         if not self._agreed.ends_attempt:
-            train(self.engine, self.feed, self.spec.trajectory, self.step, self)
-        is_complete = self.step == self.spec.trajectory.steps and not self._evaluation_cut_short
+            train(self.engine, self.feed, self.spec.trajectory.until(self.spec.goal), self.step, self)
+        is_complete = self.step >= self.spec.goal and not self._evaluation_cut_short
         self._finish("diverged" if self._diverged else "finished" if is_complete else self._agreed.name.lower())
 
     def flag(self) -> Flag:
