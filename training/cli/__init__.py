@@ -56,6 +56,10 @@ def _parser() -> argparse.ArgumentParser:
     add("bundle", "pack what reproduces the results", runs=False).add_argument("-o", "--output", type=Path)
     add("inspect", "show a step's batch as text").add_argument("--step", type=int, help="default: the first")
     add("report", "write the results and the report from what there is so far", runs=False)
+    fit = add("fit", "fit a scaling law to the runs, or to a table", runs=False)
+    fit.add_argument("table", type=Path, nargs="?", metavar="CSV", help="with the columns parameters, tokens and loss")
+    fit.add_argument("--flops", type=float, action="append", default=[], help="a budget to find the best size for")
+    fit.add_argument("--json", action="store_true")
     add("prepare", "tokenize and check without Snakemake, and print each run's file for torchrun")
     commands.add_parser("schema", help="print the settings' JSON schema").add_argument(
         "--markdown", action="store_true", help="print the reference page instead"
