@@ -10,8 +10,10 @@ import pytest
 import torch
 import yaml
 from tokenizers import ByteLevelBPETokenizer, processors
-from transformers import AutoModelForCausalLM, AutoTokenizer, LlamaConfig, PreTrainedTokenizerFast
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, LlamaConfig, PreTrainedTokenizerFast
 
+from tests.model.own_code import Net
+from tests.services.test_notebooks import TWO_RUNS
 from training.errors import UserError
 from training.evaluation.tasks import check_tasks, generate_samples, score_tasks
 from training.settings.services import Generation, Tasks
@@ -74,7 +76,7 @@ def python_entry_point(saved, tasks, folder):
     from lm_eval.tasks import TaskManager
 
     manager = TaskManager(include_path=tasks.include_path, include_defaults=False)
-    options = {"device": "cpu", "num_fewshot": 1, "limit": 20, "bootstrap_iters": 0}
+    options = {"device": "cpu", "num_fewshot": 1, "limit": 20, "bootstrap_iters": 1000}
     return simple_evaluate("hf", f"pretrained={saved}", tasks=["pick", "guess"], task_manager=manager, **options)
 
 
@@ -92,7 +94,14 @@ def test_scores_are_those_of_lm_eval_itself(saved, model, tasks, reference, tmp_
     generators = torch.get_rng_state().tolist(), random.getstate()
     scores = {(row["source"], row["metric"]): row["value"] for row in score_tasks(model, saved, tasks, batch_size=4)}
 
-    assert set(scores) == {("pick", "acc"), ("pick", "acc_norm"), ("guess", "acc"), ("guess", "perplexity")}
+    measured = {("pick", "acc"), ("pick", "acc_norm"), ("guess", "acc"), ("guess", "perplexity")}
+    assert set(scores) == measured | {(task, f"{metric}_stderr") for task, metric in measured}
+    accuracy = scores["pick", "acc"]
+    assert scores["pick", "acc_stderr"] == pytest.approx((accuracy * (1 - accuracy) / 19) ** 0.5)
+    if reference is command_line:  # which draws a hundred times as often
+        assert scores.pop(("guess", "perplexity_stderr")) == pytest.approx(
+            expected["guess"]["perplexity_stderr,none"], rel=0.2
+        )
     assert scores == pytest.approx(
         {(task, metric): expected[task][f"{metric},none"] for task, metric in scores}, rel=1e-5
     )
@@ -140,3 +149,80 @@ def test_samples_are_transformers_greedy_continuations(saved, model):
         ids = model.eval().generate(**inputs, do_sample=False, max_new_tokens=12)[0, inputs.input_ids.shape[1] :]
         assert sample == {"prompt": prompt, "text": tokenizer.decode(ids).removesuffix("</s>")}
         assert sample["text"]
+
+
+SMALL = {"hidden_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2, "initializer_range": 0.5}
+DECODER = SMALL | {"intermediate_size": 16, "num_key_value_heads": 2}
+
+
+def small(architecture, **settings):
+    return lambda: AutoModelForCausalLM.from_config(AutoConfig.for_model(architecture, vocab_size=300, **settings))
+
+
+def adapted(method, **settings):
+    def build():
+        peft = pytest.importorskip("peft")
+        model = peft.get_peft_model(
+            small("llama", **DECODER)(), getattr(peft, method)(task_type="CAUSAL_LM", **settings)
+        )
+        for weight in (weight for weight in model.parameters() if weight.requires_grad):
+            torch.nn.init.normal_(weight)
+        return model
+
+    return build
+
+
+CACHED, WHOLE = [3] + [1] * 9, list(range(3, 13))
+WRITERS = {
+    "llama": (small("llama", **DECODER), CACHED),
+    "sliding window": (small("mistral", **DECODER, sliding_window=4), CACHED),
+    "short context": (small("gpt2", **SMALL, n_positions=8), [3, 1, 1, 1, 1, 1, 8, 8, 8, 8]),
+    "lora": (adapted("LoraConfig"), CACHED),
+    "llama-adapter": (adapted("AdaptionPromptConfig", adapter_len=2, adapter_layers=2), CACHED),
+    "recurrent": (small("mamba", **SMALL), None),  # cached only by newer versions of transformers
+    "own": (lambda: Net(300), WHOLE),
+}
+
+
+@pytest.mark.parametrize("kind", WRITERS)
+def test_the_cache_reads_each_token_once_and_changes_no_sample(saved, kind):
+    torch.manual_seed(1)
+    build, expected_lengths = WRITERS[kind]
+    model, tokenizer = build().eval(), AutoTokenizer.from_pretrained(saved)
+    ids = tokenizer.encode("red")
+    assert len(ids) == 3
+    for _ in range(10):
+        output = model(torch.tensor([ids[-8:] if kind == "short context" else ids]))
+        ids.append(int(getattr(output, "logits", output)[0, -1, : len(tokenizer)].argmax()))
+
+    lengths = []
+    model.register_forward_pre_hook(lambda _, inputs: lengths.append(inputs[0].shape[1]))
+    [sample] = generate_samples(model, saved, Generation(prompts=["red"], max_new_tokens=10), 16)
+    assert sample["text"] == tokenizer.decode(ids[3:])
+    assert expected_lengths is None or lengths == expected_lengths
+
+
+def test_a_failing_task_leaves_the_loss_and_is_made_up_for(copied_lab, tasks, monkeypatch):
+    lab = copied_lab("notebook lab", TWO_RUNS, lambda lab: lab.run_to_results())
+    losses = lab.table("evaluations.csv", "1")
+    lab.set({"runs": {"1": {}}, "evaluation.tasks": tasks.model_dump() | {"names": ["pick"], "num_fewshot": 0}})
+    lab.set({"evaluation.generation": {"prompts": ["the cat"], "max_new_tokens": 2}})
+
+    def no_network(*arguments, **options):
+        raise ConnectionError("no route to the data set")
+
+    with monkeypatch.context() as outage:
+        outage.setattr("lm_eval.simple_evaluate", no_network)
+        lab.run_to_results()
+    assert lab.table("evaluations.csv", "1") == losses
+    assert (lab.results / "runs/1/samples.json").exists()
+    assert "task scores of steps 8 are missing (ConnectionError: no route" in lab.manifest("1")["warnings"][-1]
+    assert "evaluate" in {action.stage for action in lab.stale()}
+
+    monkeypatch.setattr("training.evaluation.checkpoint.evaluate_loss", no_network)
+    lab.run_to_results()
+    rows = lab.table("evaluations.csv", "1")
+    assert rows[: len(losses)] == losses
+    assert {row["metric"] for row in rows[len(losses) :]} == {"acc", "acc_stderr", "acc_norm", "acc_norm_stderr"}
+    assert not [warning for warning in lab.manifest("1")["warnings"] if "missing" in warning]
+    assert "evaluate" not in {action.stage for action in lab.stale()}

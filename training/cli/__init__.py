@@ -26,7 +26,11 @@ def _parser() -> argparse.ArgumentParser:
             command.add_argument("runs", nargs="*", metavar="RUN", help="default: all")
         return command
 
-    commands.add_parser("init", help="make a folder for experiments").add_argument("folder", type=Path)
+    init = commands.add_parser("init", help="make a folder for experiments")
+    init.add_argument("folder", type=Path)
+    init.add_argument(
+        "--template", choices=("pretrain", "fine-tune", "sweep"), default="pretrain", help="default: pretrain"
+    )
     plan = add("plan", "show what each run needs and costs, whether it fits, and what is stale")
     plan.add_argument("--gpu", help="such as H100 or 24G; default: as in `resources`")
     plan.add_argument("--mfu", type=float, default=0.4, help="for the hours of a run that has not started; default 0.4")
@@ -42,6 +46,12 @@ def _parser() -> argparse.ArgumentParser:
     pin = add("pin", "keep a step for good")
     pin.add_argument("--step", type=int, help="default: the newest that is kept")
     pin.add_argument("--remove", action="store_true", help="take the pin away")
+    export = add("export", "write a kept step as a model", runs=False)
+    export.add_argument("run", nargs="?", metavar="RUN", help="needed if there are several")
+    export.add_argument("--step", type=int, help="default: the newest that is kept")
+    export.add_argument("-o", "--output", type=Path, required=True, metavar="DIR", help="a new or empty folder")
+    for flag, meaning in {"--averaged": "the average that train.ema keeps", "--merge-adapter": "a whole model"}.items():
+        export.add_argument(flag, action=argparse.BooleanOptionalAction, help=f"{meaning}; default: as in `export`")
     gc = add("gc", "list what no experiment in the store needs", runs=False)
     gc.add_argument("--delete", action="store_true", help="delete it")
     gc.add_argument("--forget-missing", action="store_true", help="ignore experiments whose results folder is gone")

@@ -1,13 +1,17 @@
 """`samerun init`: a folder in which the snakemake commands work."""
 
+import json
 import shutil
 from argparse import Namespace
 from pathlib import Path
 
+from training.cli.schema import editor_schema
 from training.errors import UserError
 from training.plan.code import ASSETS
 
 PROFILES = ("local", "slurm")
+TEMPLATES = Path(__file__).parent / "templates"
+SCHEMA_FILE = "samerun.schema.json"
 SNAKEFILE = """\
 # samerun's workflow, from the installed package. Rules of your own can follow it.
 import os
@@ -32,10 +36,15 @@ def main(arguments: Namespace) -> None:
         raise UserError(f"{folder}: {error.strerror}") from None
     (folder / "workflow" / "Snakefile").write_text(SNAKEFILE)
     copy_profiles(folder)
-    if not (folder / "experiments").exists():
+    (folder / SCHEMA_FILE).write_text(json.dumps(editor_schema(), indent=1) + "\n")
+    # The experiments extend the default settings, so they would make no sense beside another template's.
+    if arguments.template == "pretrain" and not (folder / "experiments").exists():
         shutil.copytree(ASSETS / "experiments", folder / "experiments", ignore=shutil.ignore_patterns("__pycache__"))
-    if not (folder / "config.yaml").exists():
-        shutil.copyfile(ASSETS / "config.yaml", folder / "config.yaml")
+    for file in (TEMPLATES / arguments.template).iterdir():
+        if (folder / file.name).exists():
+            print(f"Kept your {folder / file.name}.")
+        else:
+            shutil.copyfile(file, folder / file.name)
     if not (folder / ".gitignore").exists():
         (folder / ".gitignore").write_text("/store/\n/results/\n/.snakemake/\n")
     print(f"Made {folder}. In it, edit config.yaml and run: snakemake --profile local all")

@@ -7,16 +7,21 @@ from typing import Any, Literal, get_args, get_origin
 from pydantic import BaseModel
 from pydantic.fields import FieldInfo
 
-from training.settings.run import SettingsFile
+from training.settings.run import Settings, SettingsFile
 from training.settings.validation import settings_tree
 
 INTRODUCTION = """\
 # Settings reference
 
-Written by `samerun schema --markdown`. `samerun schema` prints the same as a JSON schema for your editor.
+This page lists every setting. `samerun schema --markdown` prints it, and `samerun schema` prints the same as a JSON
+schema for your editor. Paths are relative to the folder in which you run the command.
 
-Later wins: `profiles/slurm/site.yaml`, the file that `extends` names, the file itself, `--config`, a run's overrides,
-the sweep. Sections merge; lists, `data.mixture` and dotted keys replace. Paths are relative to the working folder.
+A setting can be given in several places. Each of these overrides the ones before it: `profiles/slurm/site.yaml`, the
+file that `extends` names, the file itself, `--config`, a run's own values under `runs`, and the sweep.
+
+An override of a section changes only the keys that it names: `train: {steps: 400}` keeps the rest of `train`. A list
+is replaced as a whole, and so are `data.mixture` and the value of a dotted key such as `model.settings`.
+
 A settings file is UTF-8 and at most 1 MB, and describes at most 1,000 runs. A run saves and evaluates at most
 a million times.
 """
@@ -24,7 +29,38 @@ LIKE_THE_ONE_BEFORE = (("resources", "jobs", "evaluate"), ("resources", "jobs", 
 
 
 def main(arguments: Namespace) -> None:
-    print(reference_page() if arguments.markdown else json.dumps(SettingsFile.model_json_schema(), indent=1))
+    print(reference_page() if arguments.markdown else json.dumps(editor_schema(), indent=1))
+
+
+def editor_schema() -> dict[str, Any]:
+    """What one file may hold. No key is required, because it may come from the file that this one extends."""
+    schema = SettingsFile.model_json_schema()
+    sections, top = schema["$defs"], schema["properties"]
+    for section in (schema, *sections.values()):
+        section.pop("required", None)
+    # The short forms that validators turn into the long ones.
+    _also_allow(sections["Evaluation"]["properties"]["tasks"], {"type": "array", "items": {"type": "string"}})
+    for key in ("mixture", "validation", "test"):
+        _also_allow(sections["Data"]["properties"][key], {"type": ["string", "null"]})
+    _also_allow(top["name"], {"type": "number"})
+
+    dotted = {
+        ".".join(key): {"description": field.description or ""}
+        for key, field in settings_tree(Settings)
+        if "NAME" not in key
+    }
+    top["sweep"]["properties"] = {key: described | {"type": "array"} for key, described in dotted.items()}
+    overrides = dotted | {key: top[key] for key in dotted if key in top}
+    top["runs"]["anyOf"][0] = {
+        "type": "object",
+        "additionalProperties": {"type": ["object", "null"], "properties": overrides},
+    }
+    return schema
+
+
+def _also_allow(setting: dict[str, Any], form: dict[str, Any]) -> None:
+    rules = {key: setting.pop(key) for key in list(setting) if key not in ("title", "description", "default")}
+    setting["anyOf"] = [*rules.get("anyOf", [rules]), form]
 
 
 def reference_page() -> str:

@@ -1,5 +1,6 @@
 """All that is measured on one checkpoint, outside the trainer."""
 
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -15,21 +16,28 @@ from training.unsharded.model import load_model, loss_sum
 from training.unsharded.weights import StoredWeights
 
 
-def evaluate_checkpoint(spec: RunSpec, checkpoint: Checkpoint, split: Split, gpus: int) -> dict[str, Any]:
+def evaluate_checkpoint(
+    spec: RunSpec, checkpoint: Checkpoint, split: Split, gpus: int, partial: dict[str, Any] | None = None
+) -> Iterator[dict[str, Any]]:
+    """Yields what it has before each part that may fail, and the whole at the end. It goes on from `partial`."""
     weights = StoredWeights(checkpoint)
     trained_on = setup_of(checkpoint).get("hardware", {}).get("device") or spec.settings.resources.device
     backends = read_backends(checkpoint.lineage, trained_on) or _presumed_backends(spec, trained_on)
     torch.set_num_threads(backends["cpu_threads"])
     devices = [torch.device("cuda", index) for index in range(gpus)] or [torch.device("cpu")]
     model = load_model(spec.engine, weights, devices, backends["precision"], checkpoint.results)
-    outcome = evaluate_loss(spec, split, lambda batch: loss_sum(model, batch, backends["precision"]) if batch else 0.0)
+    outcome = partial or evaluate_loss(
+        spec, split, lambda batch: loss_sum(model, batch, backends["precision"]) if batch else 0.0
+    )
     assert outcome is not None
     settings, tokenizer = spec.settings.evaluation, Path(spec.engine.tokenizer)
+    if split == "validation" and settings.generation and "samples" not in outcome:
+        yield outcome | {"lacks": "samples"}
+        outcome["samples"] = generate_samples(model, tokenizer, settings.generation, spec.settings.data.sequence_length)
     if split == "validation" and settings.tasks:
+        yield outcome | {"lacks": "task scores"}
         outcome["rows"] += score_tasks(model, tokenizer, settings.tasks, settings.micro_batch_size)
-    if split == "validation" and settings.generation:
-        outcome["samples"] = generate_samples(model, tokenizer, settings.generation)
-    return outcome
+    yield outcome
 
 
 def _presumed_backends(spec: RunSpec, device: str) -> dict[str, Any]:

@@ -6,15 +6,22 @@ Both may run between two training steps, so they leave the model's mode and the 
 import difflib
 import os
 import random
+import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from functools import cache
+from itertools import islice, takewhile
 from numbers import Real
 from pathlib import Path
 from typing import Any
+from unittest.mock import patch
 
 from training.errors import UserError
 from training.settings.services import Generation, Tasks
+
+# For a metric whose standard error has no formula, such as perplexity. This many leave it uncertain by about 2%.
+BOOTSTRAP_DRAWS = 1000
+CACHE_NAMES = ("cache", "past_key_values")  # in newer and older versions of transformers
 
 
 def check_tasks(tasks: Tasks) -> None:
@@ -27,57 +34,83 @@ def check_tasks(tasks: Tasks) -> None:
 
 
 def score_tasks(model: Any, tokenizer: Path, tasks: Tasks, batch_size: int) -> list[dict[str, Any]]:
-    """A row (source, metric, value) per score of each task, subtask and group."""
+    """A row (source, metric, value) per score and standard error of each task, subtask and group."""
     check_tasks(tasks)
     from lm_eval import simple_evaluate
     from lm_eval.models.huggingface import HFLM
 
-    with _undisturbed(model), _as_first_rank():
+    with _undisturbed(model), _in_this_process():
         results = simple_evaluate(
             HFLM(model, tokenizer=_load_tokenizer(tokenizer), backend="causal", batch_size=batch_size),
             tasks=list(dict.fromkeys(tasks.names)),
             task_manager=_task_manager(tasks),
             num_fewshot=tasks.num_fewshot,
             limit=tasks.limit,
-            bootstrap_iters=0,
+            bootstrap_iters=BOOTSTRAP_DRAWS,
             log_samples=False,
         )
     return [
         {"source": task, "metric": _metric_name(key), "value": float(value)}
         for task, scores in results["results"].items()
         for key, value in scores.items()
-        if "," in key and "_stderr" not in key and isinstance(value, Real)
+        if "," in key and isinstance(value, Real)
     ]
 
 
-def generate_samples(model: Any, tokenizer: Path, generation: Generation) -> list[dict[str, str]]:
-    """Greedy, and by forward passes alone: a checkpoint's own generation settings have no say."""
+def generate_samples(
+    model: Any, tokenizer: Path, generation: Generation, sequence_length: int | None = None
+) -> list[dict[str, str]]:
+    """Greedy, and by forward passes alone: a checkpoint's own generation settings have no say.
+
+    A model that does not say how many tokens it takes is shown at most `sequence_length`.
+    """
     import torch
 
     codec = _load_tokenizer(tokenizer)
-    context = getattr(model.config, "max_position_embeddings", None) or 0
+    context = getattr(getattr(model, "config", None), "max_position_embeddings", None) or sequence_length or sys.maxsize
     samples = []
     with _undisturbed(model), torch.no_grad():
         for prompt in generation.prompts:
             ids = codec.encode(prompt, add_special_tokens=False)
             if (with_specials := codec.encode(prompt))[:1] == [codec.bos_token_id] and with_specials[:1] != ids[:1]:
                 ids.insert(0, codec.bos_token_id)
-            shown = len(codec.decode(ids))
-            for _ in range(generation.max_new_tokens):
-                logits = model(input_ids=torch.tensor([ids[-context:]], device=model.device)).logits
-                # The embedding may be padded beyond the vocabulary.
-                if (token := int(logits[0, -1, : len(codec)].argmax())) == codec.eos_token_id:
-                    break
-                ids.append(token)
+            tokens = islice(_greedy_tokens(model, ids, context, len(codec)), generation.max_new_tokens)
+            written = list(takewhile(lambda token: token != codec.eos_token_id, tokens))
             # Decoded alone, the continuation could lose its leading space.
-            samples.append({"prompt": prompt, "text": codec.decode(ids)[shown:]})
+            samples.append({"prompt": prompt, "text": codec.decode(ids + written)[len(codec.decode(ids)) :]})
     return samples
 
 
+def _greedy_tokens(model: Any, prompt: list[int], context: int, vocabulary: int) -> Iterator[int]:
+    """A model that hands back a key-value cache reads each token once. Any other reads the whole text each time."""
+    import torch
+    from transformers import PreTrainedConfig
+
+    takes_cache = isinstance(getattr(model, "config", None), PreTrainedConfig)
+    ids, device = list(prompt), _device_of(model)
+    past: dict[str, Any] = {}
+    while True:
+        if past and len(ids) <= context:
+            output = model(torch.tensor([ids[-1:]], device=device), use_cache=True, **past)
+        else:  # once the text outgrows the context, every token moves to another position, and a cache is of no use
+            options = {"use_cache": len(ids) < context} if takes_cache else {}
+            output = model(torch.tensor([ids[-context:]], device=device), **options)
+        past = {name: part for name, part in output.items() if name in CACHE_NAMES} if isinstance(output, dict) else {}
+        # The embedding may be padded beyond the vocabulary.
+        ids.append(int(getattr(output, "logits", output)[0, -1, :vocabulary].argmax()))
+        yield ids[-1]
+
+
+def _device_of(model: Any) -> Any:
+    return next(model.parameters()).device
+
+
 def _metric_name(key: str) -> str:
-    """The harness writes `metric,filter`. `loss` is reserved for the validation sources."""
-    name = key.removesuffix(",none").replace(",", "/")
-    return "task_loss" if name == "loss" else name
+    """The harness writes `metric,filter` and `metric_stderr,filter`. `loss` is reserved for the validation sources."""
+    metric, _, filter_name = key.partition(",")
+    suffix = "_stderr" if metric.endswith("_stderr") else ""
+    name = metric.removesuffix(suffix) + ("" if filter_name == "none" else f"/{filter_name}")
+    return ("task_loss" if name == "loss" else name) + suffix
 
 
 def _task_manager(tasks: Tasks) -> Any:
@@ -113,8 +146,9 @@ def _undisturbed(model: Any) -> Iterator[None]:
 
     modes = {module: module.training for module in model.modules()}
     python_state, numpy_state = random.getstate(), np.random.get_state()
+    device = _device_of(model)
     try:
-        with torch.random.fork_rng(devices=[model.device] if model.device.type == "cuda" else []):
+        with torch.random.fork_rng(devices=[device] if device.type == "cuda" else []):
             model.eval()
             yield
     finally:
@@ -124,12 +158,6 @@ def _undisturbed(model: Any) -> Iterator[None]:
             module.training = training
 
 
-@contextmanager
-def _as_first_rank() -> Iterator[None]:
-    """The harness keeps its results from any process whose LOCAL_RANK is not 0."""
-    rank = os.environ.pop("LOCAL_RANK", None)
-    try:
-        yield
-    finally:
-        if rank is not None:
-            os.environ["LOCAL_RANK"] = rank
+def _in_this_process() -> AbstractContextManager[Any]:
+    """The harness keeps its results from any rank but 0, and would fork a process per core for its standard errors."""
+    return patch.dict(os.environ, LOCAL_RANK="0", DISABLE_MULTIPROC="1")

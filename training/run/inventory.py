@@ -20,6 +20,11 @@ class Evaluation(NamedTuple):
     """None if the present code made it."""
 
 
+def partial_key(key: str) -> str:
+    """Where an evaluation lies while it has its loss but lacks its samples or its task scores."""
+    return f"{key}-partial"
+
+
 class Inventory:
     def __init__(self, spec: RunSpec, store: Store | None = None) -> None:
         self.spec, self._store = spec, store or Store(spec.store)
@@ -64,15 +69,22 @@ class Inventory:
         found = {}
         for step, split in self.points if self.chain.head else ():
             for code, keys in keys_by_code:
-                if split in keys and (content := self.result(step, keys[split])):
+                key = keys.get(split)
+                if key and (content := self.result(step, key) or self.result(step, partial_key(key))):
                     found[step, split] = Evaluation(content, code)
                     break
         return found
 
+    @cached_property
+    def partial_evaluations(self) -> dict[Point, dict[str, Any]]:
+        """Each says what it `lacks` and, once that has failed, the `failure`."""
+        return {point: made.content for point, made in self.evaluations.items() if "lacks" in made.content}
+
     @property
     def due_evaluations(self) -> list[Point]:
         """Those that the present code has yet to make, whether it still can or not."""
-        return [point for point in self.points if point not in self.evaluations or self.evaluations[point].earlier_code]
+        made = {point for point, each in self.evaluations.items() if not each.earlier_code}
+        return [point for point in self.points if point not in made or point in self.partial_evaluations]
 
     @cached_property
     def gaps(self) -> list[Point]:

@@ -36,6 +36,12 @@ def remarks(run: Inventory) -> list[str]:
     if earlier := {step: made.earlier_code for (step, _), made in run.evaluations.items() if made.earlier_code}:
         codes = ", ".join(sorted(set(earlier.values())))
         found.append(f"The evaluations of steps {_listed(earlier)} were made by earlier code ({codes}).")
+    if failed := {step: partial for (step, _), partial in run.partial_evaluations.items() if "failure" in partial}:
+        last = failed[max(failed)]
+        found.append(
+            f"The {last['lacks']} of steps {_listed(failed)} are missing ({last['failure']}). The losses are stored, "
+            "and the weights stay until the same command has made the rest."
+        )
     for way in (run.spec.trajectory, *run.spec.ancestors):
         whose = "this run" if way is run.spec.trajectory else "the run that it goes on from"
         found += [

@@ -26,19 +26,18 @@ def run(run: Path, steps: list[int] | None, key: str) -> None:
             if damaged := discard_damaged_files(stored.export):
                 raise UserError(f"{stored.export / damaged[0]} is damaged; the same command exports it again")
             _upload(spec, stored.export, stored.final, key, final=True)
-        for step in steps or []:
+        # Earlier steps too: a rollback may have trained them anew since their upload.
+        for step in (step for step in spec.claim.awaited.get(key, []) if steps and step <= max(steps)):
             if (checkpoint := stored.kept(step)) and not stored.result(step, key):
                 _upload_checkpoint(spec, checkpoint, key)
 
 
 def _upload_checkpoint(spec: RunSpec, checkpoint: Checkpoint, key: str) -> None:
-    from training.export.folder import export_model
-    from training.unsharded.weights import StoredWeights
+    from training.stages.export import write_export
 
+    settings = spec.settings.export
     with tempfile.TemporaryDirectory(dir=spec.trajectory.lineage, prefix=".aside-") as folder:
-        export_model(
-            spec.engine, StoredWeights(checkpoint), Path(folder), merge_adapter=spec.settings.export.merge_adapter
-        )
+        write_export(spec, checkpoint, Path(folder), merge=settings.merge_adapter, averaged=settings.averaged)
         _upload(spec, Path(folder), checkpoint, key, final=False)
     prune(spec.claim)
 

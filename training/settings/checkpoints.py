@@ -1,6 +1,6 @@
 """The `checkpoint` and `export` sections. Neither changes the weights."""
 
-from typing import Literal
+from typing import ClassVar, Literal
 
 from training.settings.base import Count, Natural, NonNegative, Positive, Section
 
@@ -31,3 +31,7 @@ class Export(Section):
     """The last step, or the evaluated step with the lowest validation loss."""
     merge_adapter: bool = False
     """Fold a LoRA adapter into its base and export a whole model."""
+    averaged: bool = False
+    """Export the moving average that `train.ema` keeps, instead of the trained weights."""
+
+    legacy_values: ClassVar = {"averaged": False}

@@ -25,7 +25,8 @@ def run(run: Path, whole_model_at: int | None = None) -> None:
     if not ((checkpoint := way.final()) and checkpoint.has("weights")):
         raise UserError(f"run {spec.name}: step {way.steps} is no longer kept; run the same command again")
     way.settle()
-    _export(spec, checkpoint, whole_model(way), merge=spec.settings.peft is not None)
+    with committing(whole_model(way)) as draft:
+        write_export(spec, checkpoint, draft, merge=spec.settings.peft is not None, averaged=False)
 
 
 def _export_result(spec: RunSpec) -> None:
@@ -41,12 +42,13 @@ def _export_result(spec: RunSpec) -> None:
         raise UserError(f"run {spec.name}: the weights of step {step}, which is to be exported, are not kept. {way_on}")
     if is_whole(run.export):  # the first release took another step if the best one was not kept
         remove(run.export)
-    _export(spec, checkpoint, run.export, merge=spec.settings.export.merge_adapter)
+    settings = spec.settings.export
+    with committing(run.export) as draft:
+        write_export(spec, checkpoint, draft, merge=settings.merge_adapter, averaged=settings.averaged)
 
 
-def _export(spec: RunSpec, checkpoint: Checkpoint, entry: Path, *, merge: bool) -> None:
-    weights = StoredWeights(checkpoint)
-    digest = weights_digest(weights)
-    with committing(entry) as draft:
-        export_model(spec.engine, weights, draft, merge_adapter=merge)
-        write_json(draft / EXPORT_SUMMARY, {"step": checkpoint.step, "weights_digest": digest})
+def write_export(spec: RunSpec, checkpoint: Checkpoint, folder: Path, *, merge: bool, averaged: bool) -> None:
+    weights = StoredWeights(checkpoint, averaged=True) if averaged else StoredWeights(checkpoint)
+    summary = {"step": checkpoint.step, "weights_digest": weights_digest(weights)}
+    export_model(spec.engine, weights, folder, merge_adapter=merge)
+    write_json(folder / EXPORT_SUMMARY, summary | ({"averaged": True} if averaged else {}))
