@@ -12,7 +12,7 @@ _EXPERIMENT.add_argument(
     "--configfile", type=Path, action="append", default=[], metavar="F", help="default: config.yaml"
 )
 _EXPERIMENT.add_argument(
-    "--config", nargs="+", default=[], metavar="KEY=VALUE", help="the overrides given to snakemake"
+    "--config", nargs="+", action="extend", default=[], metavar="KEY=VALUE", help="the overrides given to snakemake"
 )
 
 

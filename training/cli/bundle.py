@@ -17,6 +17,7 @@ from training.plan.code import ASSETS
 from training.plan.inputs import Inputs
 from training.plan.plan import Planner
 from training.results.comparison import EXPECTED
+from training.settings.merging import LENGTHS
 from training.store.files import aside, read_json, write_text
 
 RUN_FILES = ("manifest.json", "metrics.csv", "evaluations.csv")
@@ -93,6 +94,8 @@ def _one_file(configs: dict[str, dict[str, Any]]) -> dict[str, Any]:
         for key, value in config.items():
             if isinstance(value, dict) and all(isinstance(other[key], dict) for other in inherited) and key != "from":
                 changed = [inner for inner in value if any(other[key][inner] != value[inner] for other in inherited)]
+                if key == "train" and set(changed) & set(LENGTHS):  # one length alone may replace the inherited ones
+                    changed += LENGTHS
                 overrides |= {f"{key}.{inner}": value[inner] for inner in changed}
             elif any(other[key] != value for other in inherited):
                 overrides[key] = value

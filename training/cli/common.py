@@ -7,15 +7,12 @@ from training.errors import UserError
 from training.launch.devices import settle_devices
 from training.plan.plan import Planner
 from training.run.spec import RunSpec
-from training.settings.document import parse_value
 from training.settings.experiment import Experiment, load_experiment
+from training.settings.overrides import parse_overrides
 
 
 def read_experiment(arguments: Namespace, site: Path | None = None) -> Experiment:
-    if malformed := [word for word in arguments.config if "=" not in word]:
-        raise UserError(f"--config: expected KEY=VALUE, not {malformed[0]}")
-    overrides = {key: parse_value(value) for key, value in (word.split("=", 1) for word in arguments.config)}
-    return load_experiment(arguments.configfile, overrides, site)
+    return load_experiment(arguments.configfile, parse_overrides(arguments.config), site)
 
 
 def open_planner(arguments: Namespace) -> Planner:

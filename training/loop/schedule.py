@@ -40,10 +40,11 @@ def build_schedule(settings: Schedule, peak: float, steps: int, steps_per_epoch:
         pieces += [(warmup, "constant", (peak,)), stairs]
     else:
         pieces.append((warmup, "constant", (peak,)))
-    if settings.name == "wsd" and settings.cooldown_steps:
-        begin = steps - settings.cooldown_steps
+    if settings.name == "wsd":
+        begin = steps - (settings.cooldown_steps or max(1, round((settings.cooldown_ratio or 0) * steps)))
         if begin < warmup:
-            raise UserError(f"schedule.cooldown_steps: warm-up and cooldown take more than the run's {steps} steps")
+            key = "cooldown_ratio" if settings.cooldown_ratio else "cooldown_steps"
+            raise UserError(f"schedule.{key}: warm-up and cooldown take more than the run's {steps} steps")
         pieces.append((begin, "linear", (begin, steps, peak, floor)))
     # Of pieces with one start, such as a warm-up of no steps and what follows it, the last counts.
     segments = {start: _simplest(start, shape, tuple(map(float, values))) for start, shape, values in pieces}

@@ -5,9 +5,8 @@ from typing import Any
 from training.fingerprint import fingerprint
 from training.plan.prepared import Prepared
 from training.run.spec import RunSpec, Split
+from training.settings.merging import LENGTHS
 from training.settings.run import Settings
-
-LENGTHS = ("steps", "epochs", "tokens", "tokens_per_parameter", "flops")
 
 
 def training_identity(run: Prepared) -> dict[str, Any]:

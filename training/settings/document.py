@@ -10,15 +10,10 @@ from typing import Any
 import yaml
 
 from training.errors import UserError
-from training.settings.schedule import ALTERNATIVES
-
-Key = tuple[str, ...]
+from training.settings.merging import Key, NoOverrides, give_way, holds_entries, merge_values
 
 MAX_BYTES = 1 << 20
 MAX_VALUES = 200_000  # aliases can unfold a small file into a huge value
-
-# Alternatives within a section. An override that switches between them replaces the section.
-_EXCLUSIVE: dict[Key, Key] = {("tokenizer",): ("pretrained", "train"), ("model",): ("pretrained", "architecture")}
 
 
 class PastLimit(UserError):
@@ -68,13 +63,34 @@ class Document:
         """Where the key, or else the nearest section around it, was written."""
         return next(self.places[key[:n]] for n in range(len(key), -1, -1) if key[:n] in self.places)
 
+    def get(self, key: Key, default: Any = None) -> Any:
+        value: Any = self.values
+        for part in key:
+            if not isinstance(value, dict) or part not in value:
+                return default
+            value = value[part]
+        return value
+
     def copy(self) -> "Document":
         return Document(copy.deepcopy(self.values), dict(self.places))
 
     def merge(self, other: "Document") -> None:
-        """Lays `other` over this document: mappings merge, all else is replaced."""
-        _merge(self.values, copy.deepcopy(other.values), ())
+        """Lays `other` over this document, by the rules in `merging`."""
+        merge_values(self.values, copy.deepcopy(other.values))
         self.places |= other.places
+
+    def override(self, other: "Document", *, whole: bool = False) -> None:
+        """Like `merge`, but a dotted key replaces the value that it names. With `whole`, every key does."""
+        plain = {key: value for key, value in other.values.items() if not whole and "." not in key}
+        for section, values in self.values.items():
+            if isinstance(values, dict):
+                nested = plain[section] if isinstance(plain.get(section), dict) else {}
+                dotted = {key.removeprefix(f"{section}."): value for key, value in other.values.items() if "." in key}
+                give_way(values, nested | dotted, (section,))
+        self.merge(Document(plain, {key: other.place(key) for key in _keys(plain)}))
+        for key, value in other.values.items():
+            if key not in plain:
+                self.assign(key, value, other.place((key,)))
 
     def assign(self, dotted: str, value: Any, place: str) -> None:
         *sections, last = key = tuple(dotted.split("."))
@@ -86,7 +102,10 @@ class Document:
             values = values[section]
             if not isinstance(values, dict):
                 raise UserError(f"{place}: {dotted}: {section} is a single value, not a section")
-        values[last] = copy.deepcopy(value)
+        if value is None and last in values and holds_entries(key[:-1]):
+            del values[last]
+        else:
+            values[last] = copy.deepcopy(value)
         self.places = {old: where for old, where in self.places.items() if old[: len(key)] != key} | {key: place}
 
     def take_places(self, section: str) -> dict[str, dict[Key, str]]:
@@ -97,20 +116,9 @@ class Document:
         return taken
 
 
-def _merge(base: dict[str, Any], over: dict[str, Any], key: Key) -> None:
-    kinds = _EXCLUSIVE.get(key, ())
-    if any(over.get(kind) for kind in kinds) and not any(over.get(kind) and base.get(kind) for kind in kinds):
-        base.clear()
-    for pair in ALTERNATIVES if key == ("schedule",) else ():
-        for given, other in (pair, pair[::-1]):
-            if over.get(given) is not None:
-                base.pop(other, None)
-    for name, value in over.items():
-        replaced = key == ("data",) and name == "mixture"
-        if isinstance(value, dict) and isinstance(base.get(name), dict) and not replaced:
-            _merge(base[name], value, (*key, name))
-        else:
-            base[name] = value
+def _keys(values: dict[str, Any]) -> list[Key]:
+    inner = [(key, *rest) for key, value in values.items() if isinstance(value, dict) for rest in _keys(value)]
+    return [(key,) for key in values] + inner
 
 
 def read_document(path: Path, extended_by: tuple[Path, ...] = ()) -> Document:
@@ -152,7 +160,8 @@ def _parse(path: Path) -> Document:
                 raise UserError(f"{path}:{line}: {'.'.join((*key, name))}: duplicate key, first on line {lines[name]}")
             lines[name] = line
             places[*key, name] = f"{path}:{line}"
-            values[name] = value_of(child, (*key, name))
+            is_bare_run = key == ("runs",) and child.value == "" and child.tag.endswith(":null")
+            values[name] = NoOverrides() if is_bare_run else value_of(child, (*key, name))
         shared = values.pop("<<", [])
         for defaults in shared if isinstance(shared, list) else [shared]:
             if not isinstance(defaults, dict):

@@ -3,7 +3,6 @@
 import csv
 import io
 import itertools
-import json
 import math
 import re
 from collections.abc import Mapping, Sequence
@@ -13,10 +12,13 @@ from pathlib import Path
 from typing import Any
 
 from training.errors import UserError
-from training.fingerprint import fingerprint
 from training.settings.base import NAME_PATTERN, NAME_RULE
 from training.settings.document import Document, parse_value, read_document, read_text
+from training.settings.effects import Effects
+from training.settings.formulas import with_formulas_worked_out
+from training.settings.overrides import command_line
 from training.settings.run import Settings
+from training.settings.sweep import run_name, take_sweep
 from training.settings.validation import validate
 
 DEFAULT_FILE = Path("config.yaml")
@@ -42,11 +44,14 @@ def load_experiment(
 ) -> Experiment:
     """Later wins: the site's defaults, the files (or config.yaml), the overrides, a run's own values, the sweep's."""
     document = read_document(site) if site else Document()
-    for file in files or [DEFAULT_FILE]:
+    files = files or [DEFAULT_FILE]
+    for file in files:
         document.merge(read_document(file))
-    _override(document, Document(_parsed(overrides or {}), {(): "--config"}))
-    listed, sweep = _take_runs(document), _take_sweep(document)
-    if len(listed) * math.prod(map(len, sweep.values())) > MAX_RUNS:
+    typed = command_line(overrides or {}, document)
+    effects = Effects(document, files[-1], typed)
+    document.override(typed)
+    listed, axes = _take_runs(document), take_sweep(document)
+    if len(listed) * math.prod(len(axis.choices) for axis in axes) > MAX_RUNS:
         raise UserError(f"{document.place(('sweep',))}: more than {MAX_RUNS} runs")
 
     runs: dict[str, Settings] = {}
@@ -57,51 +62,27 @@ def load_experiment(
         documents[base] = document.copy()
         if parent:
             _inherit(documents[base], documents[parent], listed[base].values["from"].get("load", "all"))
-        _override(documents[base], listed[base])
-        for point in itertools.product(*sweep.values()):
-            swept = dict(zip(sweep, point, strict=True))
+        documents[base].override(listed[base])
+        for point in itertools.product(*(axis.choices for axis in axes)):
             run = documents[base].copy()
-            for key, value in swept.items():
-                run.assign(key, value, document.place(("sweep", key)))
+            for axis, choice in zip(axes, point, strict=True):
+                axis.apply(choice, run)
             if parent:
-                run.values["from"]["run"] = _run_name(parent, swept)
-            name = _run_name(base, swept)
+                run.values["from"]["run"] = run_name(parent, axes, point)
+            name = run_name(base, axes, point)
             if len(name.encode()) > 200:
                 raise UserError(f"{listed[base].place(())}: the run's name {name} is longer than 200 bytes")
             if name in runs:
                 raise UserError(f"{document.place(('sweep',))}: sweep: two runs would both be called {name}")
-            runs[name] = validate(run)
+            worked_out = with_formulas_worked_out(run)
+            runs[name] = validate(worked_out)
+            effects.see([listed[base], *(choice.overrides for choice in point)], run, runs[name])
             for key in _SHARED_BY_ALL_RUNS:
-                if run.values.get(key) != document.values.get(key):
+                if worked_out.values.get(key) != document.values.get(key):
                     raise UserError(f"{run.place((key,))}: {key}: is shared by all runs of a file")
-    first = next(iter(runs.values()))
-    return Experiment(first.name, Path(first.store).expanduser().absolute(), runs, list(sweep))
-
-
-def _parsed(value: Any) -> Any:
-    """Snakemake hands nested --config values over as strings."""
-    if isinstance(value, Mapping):
-        return {str(key): _parsed(item) for key, item in value.items()}
-    if isinstance(value, list):
-        return [_parsed(item) for item in value]
-    if isinstance(value, str) and value and not isinstance(scalar := parse_value(value), dict | list | str):
-        return scalar
-    return value
-
-
-def _override(document: Document, overrides: Document) -> None:
-    """Sections merge; a dotted key replaces that whole value."""
-    plain = {key: value for key, value in overrides.values.items() if "." not in key}
-    places = {key: overrides.place(key) for key in _keys(plain)}
-    document.merge(Document(plain, places))
-    for key, value in overrides.values.items():
-        if key not in plain:
-            document.assign(key, value, overrides.place((key,)))
-
-
-def _keys(values: dict[str, Any]) -> list[tuple[str, ...]]:
-    inner = [(key, *rest) for key, value in values.items() if isinstance(value, dict) for rest in _keys(value)]
-    return [(key,) for key in values] + inner
+    effects.report()
+    first, swept = next(iter(runs.values())), dict.fromkeys(key for axis in axes for key in axis.leading_keys)
+    return Experiment(first.name, Path(first.store).expanduser().absolute(), runs, list(swept))
 
 
 def _inherit(child: Document, parent: Document, load: str) -> None:
@@ -117,6 +98,8 @@ def _take_runs(document: Document) -> dict[str, Document]:
     where = document.place(("runs",))
     if document.values.get("from") is not None:
         raise UserError(f"{document.place(('from',))}: from: belongs in one of `runs`")
+    if document.values.get("runs") == {} and any(key[:-1] == ("runs",) for key in document.places):
+        raise UserError(f"{where}: runs: no run is left. `runs: null` gives one run without overrides")
     runs = document.values.pop("runs", None) or {"main": {}}
     if isinstance(runs, str):
         listed = _read_table(Path(runs))
@@ -157,19 +140,6 @@ def _read_table(path: Path) -> dict[str, Document]:
     return listed
 
 
-def _take_sweep(document: Document) -> dict[str, list[Any]]:
-    sweep = document.values.pop("sweep", None) or {}
-    if not isinstance(sweep, dict):
-        raise UserError(f"{document.place(('sweep',))}: sweep: should map dotted keys to lists of values")
-    for key, values in sweep.items():
-        if not (isinstance(values, list) and values):
-            raise UserError(f"{document.place(('sweep', key))}: sweep.{key}: should be a list of values")
-    # Each run copies the places, and has no use for those of a thousand values.
-    taken = document.take_places("sweep")
-    document.places |= {("sweep", key): inner[()] for key, inner in taken.items() if () in inner}
-    return sweep
-
-
 def _parent(run: Document) -> str | None:
     origin = run.values.get("from")
     if origin is not None and not (isinstance(origin, dict) and "run" in origin):
@@ -190,18 +160,3 @@ def _parents_first(listed: dict[str, Document]) -> list[str]:
     except CycleError as error:
         circle = error.args[1]
         raise UserError(f"{listed[circle[0]].place(('from',))}: from: a circle: {' -> '.join(circle)}") from None
-
-
-def _run_name(base: str, swept: dict[str, Any]) -> str:
-    """Such as `lr=0.0003,seed=1`. It depends on this run's values alone, so it holds when the sweep grows."""
-    tails = [key.rpartition(".")[2] for key in swept]
-    labels = [
-        f"{tail if tails.count(tail) == 1 else key}={_label(value)}"
-        for tail, (key, value) in zip(tails, swept.items(), strict=True)
-    ]
-    return ",".join(labels if labels and base == "main" else [base, *labels])
-
-
-def _label(value: Any) -> str:
-    text = re.sub(r"[^\w.+-]+", "_", value if isinstance(value, str) else json.dumps(value)).strip("_")
-    return text if 0 < len(text) <= 40 else f"{text[:32]}_{fingerprint(value)[:6]}"

@@ -157,5 +157,5 @@ class SettingsFile(Settings):
     """Another file, beside this one or relative to the working folder, that this one is merged into."""
     runs: dict[Name, dict[str, Any]] | str = Field(default={"main": dict[str, Any]()})
     """Named overrides, in which a dotted key replaces that whole value; or a CSV file with a row per run."""
-    sweep: dict[str, list[Any]] = Field(default={})
-    """Dotted keys and their values: each run is trained with every combination."""
+    sweep: dict[str, list[Any] | dict[Name, dict[str, Any]]] = Field(default={})
+    """Dotted keys and their values, or named groups of overrides. Each run is trained with every combination."""

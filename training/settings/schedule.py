@@ -1,12 +1,12 @@
 """Settings of the learning-rate schedule."""
 
-from typing import Literal, Self
+from typing import Annotated, Literal, Self
 
-from pydantic import model_validator
+from pydantic import Field, model_validator
 
 from training.settings.base import Count, Natural, NonNegative, Positive, Section, Share
 
-ALTERNATIVES = (("warmup_steps", "warmup_ratio"), ("min_lr", "min_lr_ratio"))
+ALTERNATIVES = (("warmup_steps", "warmup_ratio"), ("min_lr", "min_lr_ratio"), ("cooldown_steps", "cooldown_ratio"))
 
 
 class Schedule(Section):
@@ -32,13 +32,16 @@ class Schedule(Section):
     """`epoch_decay`: the factor applied after each epoch."""
     cooldown_steps: Count | None = None
     """`wsd`: length of the final decay."""
+    cooldown_ratio: Annotated[Share, Field(gt=0)] | None = None
+    """`wsd`: length of the final decay as a share of the run, instead of `cooldown_steps`."""
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
         for one, other in ALTERNATIVES:
             if getattr(self, one) is not None and getattr(self, other) is not None:
                 raise ValueError(f"give {one} or {other}, not both")
-        for name, key in {"epoch_decay": "gamma", "wsd": "cooldown_steps"}.items():
+        cooldown = "cooldown_ratio" if self.cooldown_ratio else "cooldown_steps"
+        for name, key in {"epoch_decay": "gamma", "wsd": cooldown}.items():
             if self.name == name and getattr(self, key) is None:
                 raise ValueError(f"the {name} schedule needs {key}")
             # With a name given, another schedule's keys are let be, so that a sweep can vary the name.

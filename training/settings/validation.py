@@ -9,7 +9,8 @@ from pydantic_core import ErrorDetails
 
 from training.errors import UserError
 from training.settings.base import NAME_PATTERN, NAME_RULE
-from training.settings.document import Document, Key
+from training.settings.document import Document
+from training.settings.merging import Key
 from training.settings.run import Settings, SettingsFile
 
 
