@@ -28,16 +28,16 @@ class TrainingBatches:
         self.mixture = Mixture({name: weights[name] for name in sizes} if isinstance(weights, dict) else sizes)
         self.batches_per_epoch = max(sum(sizes.values()) // self.size, 1)
         self._all_learned = not any(spec.sources[name].supervised for name in sizes)
-        self._rows = lru_cache(maxsize=4)(self._find_rows)
+        self.rows = lru_cache(maxsize=4)(self._find_rows)
 
     def micro_batch(self, batch: int | range, first_row: int, rows: int) -> MicroBatch:
-        return stack(self._rows(batch)[first_row : first_row + rows], self.settings)
+        return stack(self.rows(batch)[first_row : first_row + rows], self.settings)
 
     def counts(self, batch: int | range) -> tuple[int, int]:
         """The supervised tokens and the input tokens, without padding, of a whole global batch."""
         if self._all_learned and self.settings.batching == "packing":
             return (len(self._samples_of(batch)) * self.settings.sequence_length,) * 2
-        rows = self._rows(batch)
+        rows = self.rows(batch)
         return sum(int(learned(row).sum()) for row in rows), sum(map(input_tokens, rows))
 
     def positions(self, batch: int | range) -> dict[str, int]:

@@ -1,26 +1,91 @@
-"""`samerun inspect`."""
+"""`samerun inspect`: a step's batch as text, or the batch that made a run roll back."""
 
+import math
 from argparse import Namespace
 from pathlib import Path
 
-from training.cli.common import chosen_specs, open_planner
+from training.cli.common import chosen_specs, open_planner, print_table
 from training.errors import UserError
 from training.loop.feed import Feed
 from training.loop.schedule import batch_number
-from training.preflight.batch_text import render_batch
+from training.plan.actions import Undecided
+from training.plan.document_places import DocumentPlaces
+from training.plan.inputs import Inputs
+from training.plan.plan import Planner
+from training.preflight.batch_text import render_batch, render_rows
+from training.run.spec import RunSpec
+from training.run.spikes import abandoned_rows, described, row_losses_file, suspect_step
+from training.store.files import read_checked_json
 
 
 def main(arguments: Namespace) -> None:
     planner = open_planner(arguments)
-    store = planner.store
     for spec in chosen_specs(planner, arguments.runs):
-        way = spec.trajectory
-        step = way.start + 1 if arguments.step is None else arguments.step
-        if not way.start < step <= way.steps:
-            raise UserError(f"--step: run {spec.name} has steps {way.start + 1} to {way.steps}")
-        if not all(store.holds(Path(entry)) for source in spec.data.sources.values() for entry in source.entries):
+        entries = [entry for source in spec.data.sources.values() for entry in source.entries]
+        if not all(planner.store.holds(Path(entry)) for entry in entries):
             raise UserError(f"the data of run {spec.name} is not tokenized yet; run `samerun prepare`")
-        batch = Feed(spec).read(step)
-        number, tokens = batch_number(way, step), batch.supervised_tokens
-        print(f"Run {spec.name}, step {step} (batch {number}): {tokens:,} supervised tokens\n")
+        if arguments.rollback is not None:
+            _show_rollback(planner, spec, arguments.rollback, arguments.step)
+        elif spec.trajectory.rollbacks and arguments.step is None:
+            for number in range(1, len(spec.trajectory.rollbacks) + 1):
+                _show_rollback(planner, spec, number, None)
+        else:
+            _show_step(planner, spec, arguments.step, with_documents=arguments.documents)
+
+
+def _show_step(planner: Planner, spec: RunSpec, step: int | None, *, with_documents: bool) -> None:
+    way = spec.trajectory
+    step = way.start + 1 if step is None else step
+    if not way.start < step <= way.steps:
+        raise UserError(f"--step: run {spec.name} has steps {way.start + 1} to {way.steps}")
+    batch = Feed(spec).read(step)
+    number, tokens = batch_number(way, step), batch.supervised_tokens
+    print(f"Run {spec.name}, step {step} (batch {number}): {tokens:,} supervised tokens\n")
+    if with_documents:
+        _show_rows(planner, spec, step, None)
+    else:
         print(render_batch(batch.micro_batches[0], Path(spec.data.tokenizer)))
+
+
+def _show_rollback(planner: Planner, spec: RunSpec, number: int, step: int | None) -> None:
+    if not 1 <= number <= len(abandoned := spec.trajectory.abandoned()):
+        raise UserError(f"--rollback: run {spec.name} has had {len(abandoned)} rollback(s), which count from 1")
+    left, note = abandoned[number - 1]
+    step = suspect_step(left, note) if step is None else step
+    if not note.back_to < step <= note.detected_at:
+        raise UserError(f"--step: rollback {number} abandoned steps {note.back_to + 1} to {note.detected_at}")
+    print(f"Run {spec.name}, rollback {number}: {described(note)}. It abandoned these steps:\n")
+    table = [["step", "batch", "loss", "grad_norm", ""]]
+    for row in abandoned_rows(left, note):
+        numbers = (f"{float(row[name]):.4g}" for name in ("loss", "grad_norm"))
+        table.append([row["step"], row["batch"], *numbers, "<- shown below" if int(row["step"]) == step else ""])
+    print_table(table)
+    losses = (read_checked_json(row_losses_file(left, note)) or {}).get(str(step))
+    order = (
+        f"the highest loss first. Their losses are measured with the weights of step {note.back_to}"
+        if losses
+        else f"without their losses, which are measured when the run trains on from step {note.back_to}"
+    )
+    print(f"\nThe rows of step {step}, {order}.\n")
+    _show_rows(planner, spec.on(left), step, losses)
+
+
+def _show_rows(planner: Planner, spec: RunSpec, step: int, losses: list[float] | None) -> None:
+    """Each row is printed as soon as its documents are found, which takes a while in a large corpus."""
+    try:
+        inputs = Inputs(planner.experiment, planner.store, only_looks=True)
+    except Undecided:
+        raise UserError("an input file is new or was touched; run `samerun prepare` first") from None
+    numbers = range(spec.settings.train.batch_size_at(step))
+    feed = Feed(spec, lambda _: [(row, 1) for row in numbers])
+    rows, batches = feed.rows(step), feed.read(step).micro_batches
+    places = DocumentPlaces(spec, inputs, rows)
+    for row in sorted(numbers, key=lambda row: _worst_first(losses[row])) if losses else numbers:
+        counts, texts = zip(*render_rows(batches[row], Path(spec.data.tokenizer)), strict=True)
+        loss = f"loss {losses[row]:.4f}, " if losses else ""
+        heading = f"--- row {row + 1}: {loss}{sum(counts)} supervised tokens ---"
+        print(heading, *places.of(rows[row]), *texts, "", sep="\n", flush=True)
+
+
+def _worst_first(loss: float) -> float:
+    return -math.inf if math.isnan(loss) else -loss

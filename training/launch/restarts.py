@@ -39,13 +39,14 @@ def _known_ending(attempt: Attempt) -> dict[str, Any]:
 
 def may_start(spec: RunSpec) -> bool:
     """False if the job was told to stop or has failed too often; the cause is then in its failure file."""
-    job, step = spec.job, spec.trajectory.resume_step()
+    job, way = spec.job, spec.trajectory.current()
+    progress = (len(way.rollbacks), way.resume_step())
     if job.stop_request.exists() or job.failure.exists():
         return False
     token, endings = job.submission.get("token"), []
     for attempt in reversed(job.attempts()):
-        start = attempt.note("start")
-        if start.get("token") != token or attempt.note("setup").get("step", start.get("step", 0)) < step:
+        start = attempt.note("start") | attempt.note("setup")
+        if start.get("token") != token or (start.get("rollbacks", progress[0]), start.get("step", 0)) < progress:
             break
         endings.append({"reason": "node failure", "log": attempt.log()} | _known_ending(attempt))
     failures = sum(1 / NOTICES_PER_FAULT if ending["reason"] in NOTICES else 1 for ending in endings)

@@ -13,9 +13,12 @@ from training.launch.devices import count_local_gpus
 from training.launch.restarts import may_start
 from training.launch.slurm.queue import Standing, cancel
 from training.launch.slurm.sbatch import PACING, TryLater
+from training.loop.rollback import after_all_rollbacks
 from training.run.spec import RunSpec
+from training.run.spikes import described
 from training.store.attempts import Job
 from training.store.store import Store
+from training.store.trajectory import Trajectory
 
 OWNER_VARIABLE = "SAMERUN_OWNER"
 
@@ -32,12 +35,16 @@ class Waiter:
     def __init__(self, run_file: Path, step: int, launcher: str, activation: str | None = None) -> None:
         self._run_file, self._step, self._launcher, self._activation = run_file, step, launcher, activation
         self._spec = RunSpec.read(run_file)
-        self._job, self._way = self._spec.job, self._spec.trajectory
+        self._job = self._spec.job
         # Shared by the waiters of one call, so that the next does not revive a job that was cancelled in between.
         self._followed = run_file.with_suffix(f".followed-to-{self._spec.goal}")
         self._losses: list[int] = []
         self._said: set[str] = set()
         self._started = self._next_look = self._next_report = time.monotonic()
+
+    @property
+    def _way(self) -> Trajectory:
+        return self._spec.trajectory
 
     def poll(self) -> bool:
         """Returns whether the step is committed. It is attentive at first, and gentle on a run of weeks."""
@@ -60,6 +67,16 @@ class Waiter:
         """The job is not this waiter's to end."""
 
     def _is_done(self) -> bool:
+        self._spec = self._spec.current()
+        if not self._is_reached():
+            return False
+        # The job may be about to note a rollback, or the steps may come from a run without `rollback`.
+        if (way := after_all_rollbacks(self._way, self._spec.settings.train)) is self._way:
+            return True
+        way.note_rollbacks()
+        return self._is_done()
+
+    def _is_reached(self) -> bool:
         way, head = self._way, self._way.head()
         is_branch = self._step in self._spec.claim.branches
         if self._step == way.steps:
@@ -159,6 +176,8 @@ class Waiter:
             ending = attempt.note("ending")
             if ending.get("concluded") and ending["reason"] not in ("finished", "diverged"):
                 self._say(f"attempt {int(attempt.folder.name)} ended: {ending['reason']}", remember=True)
+        for number, note in enumerate(self._way.rollbacks if attempts else (), 1):
+            self._say(f"rollback {number}: {described(note)}; `samerun inspect` shows why", remember=True)
         if attempts and (progress := attempts[-1].note("progress")):
             left = (
                 "" if progress["eta_seconds"] is None else f"  {timedelta(seconds=round(progress['eta_seconds']))} left"

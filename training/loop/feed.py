@@ -5,7 +5,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 
 from training.batches.batches import TrainingBatches
-from training.batches.samples import MicroBatch
+from training.batches.samples import MicroBatch, Sample
 from training.errors import UserError
 from training.loop.schedule import samples_of_step
 from training.run.spec import RunSpec
@@ -39,6 +39,10 @@ class Feed:
         micro_batches = [self._batches.micro_batch(samples, first, rows) for first, rows in self._shares(step)]
         positions = self._batches.positions(range(samples.stop, samples.stop))
         return Batch(micro_batches, *self._batches.counts(samples), positions)
+
+    def rows(self, step: int) -> list[Sample]:
+        """Where each row of the step's whole batch lies in the token files."""
+        return self._batches.rows(samples_of_step(self._way, self._train, step))
 
 
 def _start_positions(spec: RunSpec) -> dict[str, int] | None:

@@ -197,14 +197,14 @@ def _checked(run: PlannedRun) -> list[Action]:
 
 
 def _step_key(way: Trajectory, step: int, *detail: object) -> str:
-    return f"{step}-{fingerprint(way.lineage.parts[-2:], way.name(step), detail)}"
+    return f"{step}-{fingerprint(way.lineage.parts[-2:], way.name(step) + way.notes_key, detail)}"
 
 
 def publication_key(specs: list[RunSpec], swept: list[str]) -> str:
     runs = [
         [
             spec.name,
-            _step_key(spec.trajectory, spec.trajectory.steps),
+            spec.job.folder.parts[-4:],
             spec.evaluation_keys,
             spec.export_key,
             spec.check.parts[-2:],

@@ -188,7 +188,7 @@ class Planner:
         """Returns the file of its claim."""
         write_text(self.folder / "runs" / f"{spec.name}.json", spec.model_dump_json(by_alias=True))
         claim, released = (
-            spec.trajectory.lineage / "claims" / f"{fingerprint(owner, spec.name, spec.trajectory.key)}.json"
+            spec.trajectory.lineage / "claims" / f"{fingerprint(owner, spec.name, spec.trajectory.job_key)}.json"
             for owner in (self.member.id, self.store.name_of(self.results))
         )
         write_text(claim, spec.claim.model_dump_json())

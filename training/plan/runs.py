@@ -7,6 +7,7 @@ from typing import Any
 
 from training.errors import UserError, naming_run
 from training.fingerprint import fingerprint
+from training.loop.rollback import after_all_rollbacks
 from training.loop.schedule import build_schedule
 from training.plan.actions import Action, Undecided
 from training.plan.code import Snapshot
@@ -81,7 +82,7 @@ class RunPlanner:
         if parent and settings.origin:
             left = _until_origin(parent.spec, settings.origin)
             ancestors = [left, *parent.spec.ancestors]
-            origin_identity = [left.lineage.parent.name, left.name(left.steps), settings.origin.load]
+            origin_identity = [left.lineage.parent.name, left.planned_name(left.steps), settings.origin.load]
             code |= {"the run it goes on from": left.lineage.name}
             takes_over = settings.origin.load == "all"
             start = left.steps if takes_over else 0
@@ -203,7 +204,7 @@ def _until_origin(parent: RunSpec, origin: Origin) -> Trajectory:
     step = origin.step or way.steps
     if not way.start < step <= way.steps:
         raise UserError(f"from.step: {parent.name} trains steps {way.start + 1} to {way.steps}, not {step}")
-    return way.until(step)
+    return way.ending_at(step)
 
 
 def _awaited(spec: RunSpec) -> dict[str, list[int]]:
@@ -230,11 +231,13 @@ def _trajectory(settings: Settings, checked: Path, lineage: Path, start: int) ->
         if every and (steps - start) // every > MAX_EVENTS:
             raise UserError(f"{key}: every {every:,} of {steps:,} steps is more than {MAX_EVENTS:,} times; raise it")
     schedule = build_schedule(settings.schedule, settings.optimizer.lr, steps, per_epoch)
-    return Trajectory(
+    way = Trajectory(
         lineage=lineage,
         start=start,
         steps=steps,
         schedule=tuple(schedule),
         skips=tuple(settings.data.skipped()),
         batch_changes=settings.train.batch_changes,
+        rollback=settings.rollback,
     )
+    return after_all_rollbacks(way, settings.train)

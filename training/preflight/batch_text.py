@@ -1,5 +1,7 @@
 """A batch as text."""
 
+from collections.abc import Iterator
+from functools import lru_cache
 from itertools import groupby
 from pathlib import Path
 
@@ -14,23 +16,24 @@ SHOWN_TOKENS = {False: 40, True: 300}  # by whether the document has a mask
 
 
 def render_batch(batch: MicroBatch, tokenizer: Path) -> str:
-    """Each row's tokens, with those that carry loss between ⟦ and ⟧."""
-    decoder = Tokenizer.from_str(load_pipeline(tokenizer).backend)
-    rows = []
-    for number, (inputs, targets) in enumerate(zip(batch.input_ids, batch.targets, strict=True), 1):
+    rows = enumerate(render_rows(batch, tokenizer), 1)
+    return "\n".join(f"--- row {number}: {tokens} supervised tokens ---\n{text}\n" for number, (tokens, text) in rows)
+
+
+def render_rows(batch: MicroBatch, tokenizer: Path) -> Iterator[tuple[int, str]]:
+    """How many of each row's tokens carry loss, and its text with those between ⟦ and ⟧."""
+    for inputs, targets in zip(batch.input_ids, batch.targets, strict=True):
         learned = np.append(False, targets != NO_LOSS)
         ids = np.where(learned, np.append(0, targets), np.append(inputs, 0))
         # Padding is id 0 without loss, at the end.
         length = len(np.trim_zeros(ids + learned, "b"))
-        text = _marked(decoder, ids[:length].tolist(), learned[:length].tolist())
-        rows.append(f"--- row {number}: {learned.sum()} supervised tokens ---\n{text}\n")
-    return "\n".join(rows)
+        yield int(learned.sum()), _marked(_decoder(tokenizer), ids[:length].tolist(), learned[:length].tolist())
 
 
 def render_document(document: Span, tokenizer: Path) -> str:
     """On one line, and without its middle if it is long."""
     shard, start, stop = document
-    decoder = Tokenizer.from_str(load_pipeline(tokenizer).backend)
+    decoder = _decoder(tokenizer)
     half = SHOWN_TOKENS[bool(shard.mask)] // 2
     stretches = [(start, stop)] if stop - start <= 2 * half else [(start, start + half), (stop - half, stop)]
     texts = []
@@ -38,6 +41,11 @@ def render_document(document: Span, tokenizer: Path) -> str:
         learned = shard.mask.read(first, last).tolist() if shard.mask else [False] * (last - first)
         texts.append(_marked(decoder, shard.file.tokens.read(first, last).tolist(), learned))
     return "".join(each if each.isprintable() else repr(each)[1:-1] for each in " … ".join(texts))
+
+
+@lru_cache(maxsize=1)
+def _decoder(tokenizer: Path) -> Tokenizer:
+    return Tokenizer.from_str(load_pipeline(tokenizer).backend)
 
 
 def _marked(decoder: Tokenizer, ids: list[int], learned: list[bool]) -> str:

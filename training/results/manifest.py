@@ -4,6 +4,7 @@ import time
 from collections import defaultdict
 from typing import Any
 
+from training.fingerprint import fingerprint
 from training.results.status import run_status
 from training.run.inventory import Inventory
 from training.run.shortfalls import remarks, shortfalls
@@ -20,7 +21,8 @@ def build_manifest(run: Inventory) -> dict[str, Any]:
     status, check = run_status(run), read_checked_json(spec.check / "check.json")
     attempts = _attempts(run)
     setups = [setup for attempt in attempts if (setup := attempt.note("setup"))]
-    setup = setups[-1] if setups else {}
+    setup, way = setups[-1] if setups else {}, spec.trajectory
+    fingerprints = spec.provenance["fingerprints"] | {"run": fingerprint(way.lineage.parent.name, way.name(way.steps))}
     warnings = [warning for source in (check or {}, *setups) for warning in source.get("warnings", [])]
     for key in ("packages", "hardware", "code"):
         if any(other[key] != setup[key] for other in setups):
@@ -31,12 +33,16 @@ def build_manifest(run: Inventory) -> dict[str, Any]:
         "config": _config_with_commits(spec),
         "weights_digest": export.get("weights_digest"),
         "exported_step": export.get("step"),
-        "fingerprints": spec.provenance["fingerprints"] | ({"code": setup["code"]} if setup else {}),
+        "fingerprints": fingerprints | ({"code": setup["code"]} if setup else {}),
         "git": setup.get("git", spec.provenance["git"]),
         **{key: setup.get(key, {}) for key in ("packages", "hardware", "backends")},
         **{key: setup.get(key) for key in ("parameters", "flops_per_token")},
         "non_embedding_parameters": check and check["model"].get("non_embedding_parameters"),
         "allocations": [_allocation(spec, attempt, kept, status["state"]) for attempt, kept in attempts.items()],
+        "rollbacks": [
+            {"detected_at": note.detected_at, "back_to": note.back_to, "skip_steps": [list(note.skipped)]}
+            for note in way.rollbacks
+        ],
         "data": check and {"sources": check["sources"], "disk_bytes": disk_bytes(spec, check)},
         "warnings": [*warnings, *shortfalls(run), *remarks(run)],
         "earlier_evaluations": [
@@ -56,6 +62,7 @@ def disk_bytes(spec: RunSpec, check: dict[str, Any]) -> int:
     """Tokens, the checkpoints that stay, one in flight, weights awaiting their evaluation, and the model twice."""
     way, checkpoint, model = spec.trajectory, spec.claim.checkpoint, check["model"]
     whole = checkpoint.keep_last + 1 + len(multiples(checkpoint.keep_every_steps, way.start, way.steps))
+    whole += 2 if way.rollback else 0  # to go back to
     return (
         check["token_bytes"] + whole * model["checkpoint_bytes"] + (checkpoint.keep_best + 3) * model["weights_bytes"]
     )

@@ -27,6 +27,7 @@ def partial_key(key: str) -> str:
 
 class Inventory:
     def __init__(self, spec: RunSpec, store: Store | None = None) -> None:
+        spec = spec.current()
         self.spec, self._store = spec, store or Store(spec.store)
         self.chain = spec.trajectory.chain()
         head = self.chain.head

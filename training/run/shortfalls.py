@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 
 from training.run.inventory import Inventory
+from training.run.spikes import first_spike
 from training.store.attempts import Attempt
 from training.store.checkpoints import COLUMNS, Checkpoint
 
@@ -41,6 +42,11 @@ def remarks(run: Inventory) -> list[str]:
         found.append(
             f"The {last['lacks']} of steps {_listed(failed)} are missing ({last['failure']}). The losses are stored, "
             "and the weights stay until the same command has made the rest."
+        )
+    if run.spec.trajectory.rollbacks and not run.spec.trajectory.reach and (step := first_spike(run.spec.trajectory)):
+        found.append(
+            f"The loss spiked again at step {step}, when no rollback was left. With a higher rollback.max_times, the "
+            "same command goes back to before that."
         )
     for way in (run.spec.trajectory, *run.spec.ancestors):
         whose = "this run" if way is run.spec.trajectory else "the run that it goes on from"

@@ -51,15 +51,23 @@ class RunSpec(BaseModel, frozen=True):
 
     @classmethod
     def read(cls, path: Path) -> "RunSpec":
-        return cls.model_validate_json(path.read_bytes())
+        return cls.model_validate_json(path.read_bytes()).current()
 
     @classmethod
     def read_if_sound(cls, path: Path) -> "RunSpec | None":
         """For looking at a run that an earlier call planned, perhaps with another version of samerun."""
         try:
-            return cls.model_validate_json(path.read_bytes(), extra="ignore")
+            return cls.model_validate_json(path.read_bytes(), extra="ignore").current()
         except (FileNotFoundError, ValidationError):
             return None
+
+    def on(self, way: Trajectory) -> "RunSpec":
+        return self if way is self.trajectory else self.model_copy(update={"claim": self.claim.on(way)})
+
+    def current(self) -> "RunSpec":
+        """The run after the rollbacks that have been noted since, its own and those of the runs it goes on from."""
+        spec, ancestors = self.on(self.trajectory.current()), [way.current() for way in self.ancestors]
+        return spec if ancestors == self.ancestors else spec.model_copy(update={"ancestors": ancestors})
 
     @property
     def trajectory(self) -> Trajectory:
@@ -99,6 +107,13 @@ class RunSpec(BaseModel, frozen=True):
         intervals = (checkpoint.every_steps, checkpoint.keep_every_steps)
         return sorted({way.steps}.union(*(multiples(every, way.start, way.steps) for every in intervals)))
 
+    def weight_steps(self) -> list[int]:
+        """After a rollback, steps come again for which the plan had a result already, or another run's job."""
+        is_needed = self.trajectory.rollbacks and (
+            self.claim.checkpoint.keep_best or not self.settings.evaluation.inline
+        )
+        return [*self.weights_at, *(step for steps in self.claim.awaited.values() if is_needed for step in steps)]
+
     def evaluation_steps(self, split: Split) -> list[int]:
         if split not in self.evaluation_keys:
             return []
@@ -116,7 +131,7 @@ class RunSpec(BaseModel, frozen=True):
 
 def whole_model(way: Trajectory) -> Path:
     """Named by the step alone, since a plan has to name it before the bits are known."""
-    return way.format_1_place(way.steps).results / WHOLE_MODEL
+    return way.lineage / "results" / way.planned_name(way.steps) / WHOLE_MODEL
 
 
 def multiples(every: int | None, after: int, before: int) -> range:

@@ -5,6 +5,7 @@ from contextlib import suppress
 from typing import Any
 
 from training.run.inventory import Inventory
+from training.run.spikes import abandoned_rows
 from training.store.checkpoints import COLUMNS, METRICS, Row, format_rows, format_table, parse_rows
 
 EVALUATION_COLUMNS = ("step", "split", "source", "metric", "value")
@@ -16,7 +17,12 @@ def result_tables(run: Inventory) -> dict[str, str | None]:
     for name in COLUMNS:
         rows = list(step_rows(run, name))
         tables[name] = format_table(name, rows) if rows or name == METRICS else None
-    return tables
+    abandoned = [
+        row | {"rollback": number}
+        for number, (left, note) in enumerate(run.spec.trajectory.abandoned(), 1)
+        for row in abandoned_rows(left, note)
+    ]
+    return tables | {"abandoned.csv": format_table(METRICS, abandoned) if abandoned else None}
 
 
 def step_rows(run: Inventory, table: str) -> Iterator[Row]:

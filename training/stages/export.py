@@ -19,7 +19,7 @@ def run(run: Path, whole_model_at: int | None = None) -> None:
     if whole_model_at is None:
         _export_result(spec)
         return
-    way = spec.trajectory.until(whole_model_at)
+    way = spec.trajectory.ending_at(whole_model_at)
     if is_whole(whole_model(way)) or way.divergence():
         return
     if not ((checkpoint := way.final()) and checkpoint.has("weights")):

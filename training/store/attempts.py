@@ -67,7 +67,7 @@ class Job:
 
     @classmethod
     def of(cls, trajectory: Trajectory) -> "Job":
-        return cls(trajectory.lineage / "jobs" / trajectory.key)
+        return cls(trajectory.lineage / "jobs" / trajectory.job_key)
 
     @property
     def submission(self) -> dict[str, Any]:

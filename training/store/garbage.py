@@ -28,7 +28,7 @@ def find_garbage(store: Store, used: set[Path], claims: list[Claim], *, spare_in
 
     lineages = {lineage: lineage_checkpoints(lineage) for lineage in sorted(store.root.glob("runs/*/*/"))}
     filed = {file: claim for lineage in lineages for file, claim in read_claims(lineage).items()}
-    holding = [*claims, *(claim for file, claim in filed.items() if file in used)]
+    holding = [*(claim.current() for claim in claims), *(claim for file, claim in filed.items() if file in used)]
     # What a lost claim wanted is unknown, so its whole lineage stays.
     unknown = {file.parents[1] for file in used if file.parent.name == "claims" and file not in filed}
     roots = [each for lineage, found in lineages.items() for each in found if lineage in unknown or each.pin.exists()]
@@ -45,10 +45,11 @@ def find_garbage(store: Store, used: set[Path], claims: list[Claim], *, spare_in
 
 
 def _reach(claims: list[Claim], roots: list[Checkpoint]) -> set[Checkpoint]:
-    """All that lies on a claim's way, the roots, and their parents."""
+    """All that lies on a claim's way or on one that a rollback has left, the roots, and their parents."""
     reached: set[Checkpoint] = set()
     for claim in claims:
-        reached.update(claim.trajectory.stored(), claim.trajectory.chain().checkpoints)
+        for way in (claim.trajectory, *(left for left, _ in claim.trajectory.abandoned())):
+            reached.update(way.stored(), way.chain().checkpoints)
     for root in sorted(roots, key=lambda checkpoint: -checkpoint.step):
         if root not in reached:
             reached.update(Chain(root).checkpoints)
@@ -69,6 +70,9 @@ def _garbage_within(
     yield from (job for job in sorted(lineage.glob("jobs/*/")) if job not in jobs)
     yield from unwanted(staying, claims)
     exported = {claim.trajectory.name(step) for claim in claims for step in (claim.trajectory.steps, *claim.branches)}
+    exported |= {
+        _without_bits(Path(claim.trajectory.planned_name(step))) for claim in claims for step in claim.branches
+    }
     exported |= {_without_bits(checkpoint.folder) for checkpoint in staying if checkpoint.pin.exists()}
     gone = {checkpoint.results for checkpoint in doomed.values()}
     for export in sorted(lineage.glob("results/*/[!.]*/")):

@@ -35,6 +35,20 @@ class Claim(BaseModel, frozen=True):
     ranked_by_earlier: list[str] = []
     """The keys of the same results as earlier code made them."""
 
+    def on(self, way: Trajectory) -> "Claim":
+        return self if way is self.trajectory else self.model_copy(update={"trajectory": way})
+
+    def current(self) -> "Claim":
+        return self.on(self.trajectory.current())
+
+    def abandoned(self) -> list[Checkpoint]:
+        """The checkpoints that its rollbacks have left behind."""
+        return [
+            checkpoint
+            for left, note in self.trajectory.abandoned()
+            for checkpoint in left.until(note.detected_at).stored(after=note.back_to)
+        ]
+
     def wanted(self, on_its_way: list[Checkpoint]) -> set[Path]:
         """The folders of weights and optimizers that this run needs, given all checkpoints that may have any."""
         way, keep = self.trajectory, self.checkpoint
@@ -48,6 +62,7 @@ class Claim(BaseModel, frozen=True):
         whole += [checkpoint for checkpoint in kept if checkpoint.step in self.branches]
         furthest = max((checkpoint.step for checkpoint in kept if checkpoint.resumable), default=None)
         whole += [checkpoint for checkpoint in kept if checkpoint.step == furthest and not final]  # of whichever fork
+        whole += self._to_go_back_to(resumable) if keep.final_optimizer or not final else []
         weights = [*whole, *final, *self._best(own)]
         for key, steps in self.awaited.items():
             due = set(steps)
@@ -58,6 +73,13 @@ class Claim(BaseModel, frozen=True):
             ]
         return {each.folder / "weights" for each in weights} | {each.folder / "optimizer" for each in whole}
 
+    def _to_go_back_to(self, resumable: list[Checkpoint]) -> list[Checkpoint]:
+        """The newest checkpoint that no rollback can abandon, and the next, which is going to take its place."""
+        if not (self.trajectory.reach and (head := self.trajectory.head())):
+            return []
+        safe = sum(checkpoint.step <= head.step - self.trajectory.reach for checkpoint in resumable)
+        return resumable[max(safe - 1, 0) : safe + 1]
+
     def _best(self, checkpoints: list[Checkpoint]) -> list[Checkpoint]:
         losses = {}
         for checkpoint in checkpoints if self.ranked_by and self.checkpoint.keep_best else []:
@@ -67,6 +89,11 @@ class Claim(BaseModel, frozen=True):
             if (loss := next(filter(None, results), {}).get("loss")) is not None:
                 losses[checkpoint] = loss
         return sorted(losses, key=lambda checkpoint: losses[checkpoint])[: self.checkpoint.keep_best]
+
+
+def _awaits_result(checkpoint: Checkpoint, claims: list[Claim]) -> bool:
+    keys = {key for claim in claims for key, steps in claim.awaited.items() if checkpoint.step in steps}
+    return any(read_checked_json(checkpoint.result(key)) is None for key in keys)
 
 
 def _is_fresh(checkpoint: Checkpoint) -> bool:
@@ -80,6 +107,9 @@ def unwanted(checkpoints: list[Checkpoint], claims: Iterable[Claim], way: Trajec
     # Listed before the claims are asked, so that a checkpoint committed meanwhile is not taken for an unwanted one.
     doomed = {each.folder / part: each for each in checkpoints for part in reversed(PARTS) if each.occupies(part)}
     for claim in claims:
+        for way_to_branch in map(claim.trajectory.ending_at, claim.branches if claim.trajectory.rollbacks else ()):
+            # The run that goes on from this step does not follow a later rollback.
+            doomed = {folder: each for folder, each in doomed.items() if not way_to_branch.ends_with(each)}
         if any(map(claim.trajectory.passes, doomed.values())):
             wanted = claim.wanted(checkpoints if claim.trajectory == way else claim.trajectory.stored())
             doomed = {folder: checkpoint for folder, checkpoint in doomed.items() if folder not in wanted}
@@ -88,7 +118,7 @@ def unwanted(checkpoints: list[Checkpoint], claims: Iterable[Claim], way: Trajec
 
 def read_claims(lineage: Path) -> dict[Path, Claim]:
     files = [lineage / "claims" / name for name in names_in(lineage / "claims")]
-    return {file: _parse_claim(file, file.read_bytes()) for file in files}
+    return {file: _parse_claim(file, file.read_bytes()).current() for file in files}
 
 
 @lru_cache(maxsize=2000)
@@ -106,12 +136,16 @@ def prune(claim: Claim, checkpoints: list[Checkpoint] | None = None) -> list[Che
 
     A trainer hands those back with its next one, and so a save costs the same however long the run has become.
     """
-    way = claim.trajectory
+    claim = claim.current()
+    way, abandoned = claim.trajectory, claim.abandoned() if checkpoints is None else []
     checkpoints = way.stored() if checkpoints is None else sorted(set(checkpoints), key=lambda each: each.step)
     with suppress(DamagedFile, FileNotFoundError):  # nothing goes while a claim cannot be read
         claims = list(read_claims(way.lineage).values())
         # A filed claim is newer than the one that a job was started with, which counts only if the file is lost.
         claims += [claim] * all(other.trajectory != way for other in claims)
         for folder in unwanted(checkpoints, sorted(claims, key=lambda other: other.trajectory != way), way):
+            remove(folder)
+        being_read = {each.folder / "weights" for each in abandoned if _awaits_result(each, claims)}
+        for folder in set(unwanted(abandoned, claims)) - being_read:
             remove(folder)
     return [checkpoint for checkpoint in checkpoints if any(map(checkpoint.occupies, PARTS))]

@@ -3,20 +3,25 @@
 A lineage holds the runs that differ only in their learning rates, skipped batches, later batch sizes and length. A
 checkpoint is named STEP-ERA-BITS. The first two say which runs can use it, which gives resume, extension and shared
 trunks. The third makes a step that was trained again with other bits a fork beside the first, never its replacement.
+
+A rollback puts a run on another way: that of the same settings with more skipped batches.
 """
 
 from collections.abc import Iterator
-from itertools import groupby
+from itertools import groupby, takewhile
 from operator import itemgetter
 from pathlib import Path
 
 from pydantic import BaseModel
 
+from training.fingerprint import fingerprint
+from training.settings.rollback import Rollback
 from training.store.chains import Chain
 from training.store.checkpoints import FORMAT_1_FOLDER, Checkpoint
 from training.store.eras import Era, Segment, find_eras
-from training.store.files import names_in
+from training.store.files import names_in, write_checked_json
 from training.store.refs import Fork, Ref
+from training.store.rollbacks import RollbackNote
 
 
 class Retrace(BaseModel, frozen=True):
@@ -37,6 +42,9 @@ class Trajectory(BaseModel, frozen=True):
     batch_changes: tuple[tuple[int, int], ...] = ()
     """After which step the batch takes which other size."""
     retrace: Retrace | None = None
+    rollback: Rollback | None = None
+    rollbacks: tuple[RollbackNote, ...] = ()
+    """Those that have led to this way. `skips` has their batches."""
 
     @property
     def eras(self) -> list[Era]:
@@ -50,11 +58,69 @@ class Trajectory(BaseModel, frozen=True):
 
     @property
     def key(self) -> str:
-        """Names the run's ref and its job."""
+        """Names the run's ref."""
         return self.name(self.steps) + (f"-again-{self.retrace.tag}" if self.retrace else "")
 
+    @property
+    def job_key(self) -> str:
+        """Names the run's job and its claim, which stay the same through its rollbacks."""
+        return self.key if self.retrace else self.planned_name(self.steps)
+
+    def planned_name(self, step: int) -> str:
+        """A name for the step that follows from the settings alone, whatever rollbacks are to come."""
+        planned = self._before_rollback(0)
+        return f"{planned.name(step)}-{planned.notes_key}" if self.rollback else self.name(step)
+
     def until(self, step: int) -> "Trajectory":
+        """The first steps of this very way."""
         return self.model_copy(update={"steps": step})
+
+    def ending_at(self, step: int) -> "Trajectory":
+        """The way of the same run if it ended at this step, and so never saw a later spike."""
+        seen = takewhile(lambda note: note.detected_at <= step, self.rollbacks)
+        return self._before_rollback(len(list(seen))).until(step)
+
+    @property
+    def reach(self) -> int:
+        """How many of its newest steps a rollback may still abandon."""
+        rules = self.rollback
+        return rules.reach if rules and len(self.rollbacks) < rules.max_times and not self.retrace else 0
+
+    @property
+    def notes_key(self) -> str:
+        """Runs with the same key and the same losses take the same next rollback. Empty without `rollback`."""
+        earlier = [note.model_dump() for note in self.rollbacks]
+        return fingerprint(self.rollback.identity(), earlier)[:12] if self.rollback else ""
+
+    def note_file(self, detected_at: int) -> Path:
+        return self.lineage / "rollbacks" / self.notes_key / f"{self.name(detected_at)}.json"
+
+    def after_rollback(self, note: RollbackNote) -> "Trajectory":
+        return self.model_copy(update={"skips": note.skips_after, "rollbacks": (*self.rollbacks, note)})
+
+    def current(self) -> "Trajectory":
+        """The way after the rollbacks that have been noted since this one was known."""
+        for name in names_in(self.lineage / "rollbacks" / self.notes_key) if self.reach else ():
+            step = int(name.partition("-")[0])
+            is_on_the_way = self.start < step <= self.steps and name == self.note_file(step).name
+            if is_on_the_way and (note := RollbackNote.read(self.note_file(step))):
+                return self.after_rollback(note).current()
+        return self
+
+    def abandoned(self) -> list[tuple["Trajectory", RollbackNote]]:
+        """For each rollback, the way that it left."""
+        return [(self._before_rollback(count), note) for count, note in enumerate(self.rollbacks)]
+
+    def note_rollbacks(self) -> None:
+        for left, note in self.abandoned():
+            if RollbackNote.read(file := left.note_file(note.detected_at)) is None:
+                write_checked_json(file, note.model_dump(mode="json"))
+
+    def _before_rollback(self, count: int) -> "Trajectory":
+        if count == len(self.rollbacks):
+            return self
+        earlier = {"skips": self.rollbacks[count].skips_before, "rollbacks": self.rollbacks[:count], "retrace": None}
+        return self.model_copy(update=earlier)
 
     def shared_steps(self, other: "Trajectory") -> int:
         """The last step at which the two are still the same run; -1 if they never are."""
@@ -71,6 +137,9 @@ class Trajectory(BaseModel, frozen=True):
     def passes(self, checkpoint: Checkpoint) -> bool:
         is_within = checkpoint.lineage == self.lineage and self.start <= checkpoint.step <= self.steps
         return is_within and checkpoint.folder.name.startswith(self.name(checkpoint.step))
+
+    def ends_with(self, checkpoint: Checkpoint) -> bool:
+        return checkpoint.step == self.steps and self.passes(checkpoint)
 
     def stored(self, after: int = -1) -> list[Checkpoint]:
         """All checkpoints on the way after a step, of whichever fork, oldest first."""
@@ -155,6 +224,7 @@ class Trajectory(BaseModel, frozen=True):
 
     def settle(self) -> None:
         """A run that another's job has finished gets its ref, so that no later fork can be taken for it."""
+        self.note_rollbacks()
         if final := self.final():
             self.move_ref(final, final)
 

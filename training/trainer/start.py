@@ -1,5 +1,6 @@
 """From a fresh process to a trainer that stands at the newest sound checkpoint."""
 
+import gc
 import importlib.metadata
 import os
 import platform
@@ -22,7 +23,9 @@ from training.run.spec import RunSpec
 from training.store.attempts import Attempt, setup_of
 from training.store.backends import keep_backends
 from training.store.checkpoints import PARTS, Checkpoint, DamagedCheckpoint
+from training.store.files import remove
 from training.store.hashes import require_unchanged
+from training.trainer.rollbacks import agree_on_way
 from training.trainer.trainer import Trainer
 from training.trainer.watch import Watch
 
@@ -59,6 +62,15 @@ def agree_on_attempt(spec: RunSpec) -> Attempt:
     )
 
 
+def train_through_rollbacks(spec: RunSpec, attempt: Attempt, device: torch.device, watch: Watch) -> None:
+    """After a rollback the same processes resume as fresh ones would, so they give the same bits."""
+    while start_trainer(spec := agree_on_way(spec), attempt, device, watch).run():
+        for draft in attempt.staging.glob("[0-9]*/") if dist.get_rank() == 0 else ():
+            remove(draft)
+        torch.compiler.reset()
+        gc.collect()  # the old engine has to make room for the new one
+
+
 def start_trainer(spec: RunSpec, attempt: Attempt, device: torch.device, watch: Watch) -> Trainer:
     leads = dist.get_rank() == 0
     if leads:
@@ -70,7 +82,9 @@ def start_trainer(spec: RunSpec, attempt: Attempt, device: torch.device, watch: 
         keep_backends(spec.trajectory.lineage, device.type, engine.backends.model_dump())
         warnings += _change_of_device(resumed, device)
         setup = _describe(engine) | {"step": resumed.step if resumed else 0, "warnings": warnings}
-        attempt.write_note("setup", **setup, code=spec.provenance["fingerprints"]["code"], git=spec.provenance["git"])
+        origins = {"code": spec.provenance["fingerprints"]["code"], "git": spec.provenance["git"]}
+        first = attempt.note("setup") or setup | origins | {"rollbacks": len(spec.trajectory.rollbacks), "warnings": []}
+        attempt.write_note("setup", **first | {"warnings": first["warnings"] + warnings})
         notify(f"{spec.name}: from step {setup['step']} on {dist.get_world_size()} rank(s) with {setup['backends']}")
         if cost := cost_of_determinism(spec.engine, hardware, engine.backends):
             notify(cost)

@@ -19,6 +19,7 @@ from training.store.retention import prune
 from training.tracking.rows import open_log, sync_log
 from training.trainer.monitors import Monitors
 from training.trainer.recorder import Recorder
+from training.trainer.rollbacks import Rollbacks
 from training.trainer.saving import Evaluations, Saver
 from training.trainer.watch import Flag, Watch
 
@@ -37,24 +38,33 @@ class Trainer:
         self._monitors = Monitors(spec, engine, self._recorder)
         self._tracker = open_log(spec) if self._leads else None
         self.saver = Saver(spec.trajectory, attempt, engine, resumed, self._after_commit)
+        self._rollbacks = Rollbacks(spec, engine, resumed)
         self._saved_at = time.monotonic()
         self._holding: list[Checkpoint] | None = None
 
         self._parts_at: dict[int, tuple[Part, ...]] = dict.fromkeys(spec.records_at, ())
-        self._parts_at |= dict.fromkeys(spec.weights_at, ("weights",))
+        self._parts_at |= dict.fromkeys(spec.weight_steps(), ("weights",))
         self._parts_at |= dict.fromkeys([*spec.checkpoint_steps(), *spec.claim.branches], PARTS)
         self._awaited = {key: set(steps) for key, steps in spec.claim.awaited.items()}
         inline = spec.evaluation_keys if spec.settings.evaluation.inline else {}
         self._inline = {split: set(spec.evaluation_steps(split)) for split in inline}
         self._agreed, self._diverged, self._evaluation_cut_short = Flag.NONE, False, False
+        self._goes_back = False
 
-    def run(self) -> None:
-        """Trains until the run's end or a request to stop, and notes which it was."""
+    def run(self) -> bool:
+        """Trains until the run's end, a request to stop or a spike. Returns whether another trainer is to go on."""
         self._begin()
         if not self._agreed.ends_attempt:
             train(self.engine, self.feed, self.spec.trajectory.until(self.spec.goal), self.step, self)
+        self._close()
+        if self._goes_back:
+            self._rollbacks.note(self.step)
+            if self._agreed.ends_attempt:
+                self._finish(self._agreed.name.lower())
+            return not self._agreed.ends_attempt
         is_complete = self.step >= self.spec.goal and not self._evaluation_cut_short
         self._finish("diverged" if self._diverged else "finished" if is_complete else self._agreed.name.lower())
+        return False
 
     def flag(self) -> Flag:
         self.saver.raise_if_failed()
@@ -69,9 +79,11 @@ class Trainer:
         self.step, self._agreed, self._diverged = step, Flag(result.flag), not result.finite
         self._recorder.add_step(step, lr, batch, result)
         self._watch.made_progress()
-        if self._diverged:
+        self._goes_back = self._rollbacks.is_called_for(step, result)
+        if self._diverged or self._goes_back:
             self._commit((), {})
             return False
+        self._rollbacks.measure_abandoned_rows(step, self._gather)
         # Evaluation comes first, or a kill could leave a step behind that is saved but never evaluated.
         evaluations = self._evaluate(self._due())
         parts = PARTS if self._agreed else self._parts_at.get(step)
@@ -82,6 +94,7 @@ class Trainer:
 
     def _begin(self) -> None:
         """Does what is due at the step that training starts from, and learns whether a signal came meanwhile."""
+        self._rollbacks.measure_abandoned_rows(self.step, self._gather)
         resumed, keys = self._resumed, self.spec.evaluation_keys
         due = [split for split in self._due() if not (resumed and read_checked_json(resumed.result(keys[split])))]
         evaluations = self._evaluate(from_first_rank(due))
@@ -95,9 +108,11 @@ class Trainer:
         if (early := max(from_all_ranks(self._watch.flag))) != Flag.WARNED:
             self._agreed = max(self._agreed, early)
 
-    def _finish(self, reason: str) -> None:
+    def _close(self) -> None:
         self.saver.wait()
         self._monitors.close()
+
+    def _finish(self, reason: str) -> None:
         if self._leads:
             self._recorder.write_progress()
             self.attempt.write_note("ending", reason=reason, ended=time.time())
@@ -120,21 +135,20 @@ class Trainer:
     def _due(self) -> list[Split]:
         return [split for split, steps in self._inline.items() if self.step in steps]
 
+    def _gather(self, mine: tuple[float, int]) -> list[tuple[float, int]] | None:
+        """Each rank's summed loss and tokens. None once a signal has come."""
+        self._watch.made_progress()
+        everyone = from_all_ranks((mine, self._watch.flag))
+        self._agreed = max(self._agreed, *(flag for _, flag in everyone))
+        return None if self._agreed.ends_attempt else [part for part, _ in everyone]
+
     def _evaluate(self, splits: list[Split]) -> Evaluations:
         """An evaluation yields to a signal. It is then done after the resume, which is from this very step."""
-
-        def gather(mine: tuple[float, int]) -> list[tuple[float, int]] | None:
-            self._watch.made_progress()
-            everyone = from_all_ranks((mine, self._watch.flag))
-            self._agreed = max(self._agreed, *(flag for _, flag in everyone))
-            return None if self._agreed.ends_attempt else [part for part, _ in everyone]
-
         done, place = {}, {"rank": dist.get_rank(), "ranks": dist.get_world_size()}
         for split in splits:
-            given_up = self._agreed.ends_attempt
-            outcome = (
-                None if given_up else evaluate_loss(self.spec, split, self.engine.loss_sum, gather=gather, **place)
-            )
+            outcome = None
+            if not self._agreed.ends_attempt:
+                outcome = evaluate_loss(self.spec, split, self.engine.loss_sum, gather=self._gather, **place)
             if outcome is None:
                 self._evaluation_cut_short = True
                 break

@@ -1,0 +1,66 @@
+"""A run that meets garbage in its data, with a real trainer. `tests/store/test_rollbacks.py` has the rarer ways."""
+
+import json
+import random
+import re
+
+from training.loop.feed import Feed
+from training.without_snakemake import PREPARATION
+
+SETTINGS = {
+    "data.batching": "padding",  # a document is a row, and all are cut to one length, so the garbage moves none
+    "train.steps": 24,
+    "optimizer.lr": 0.03,
+    "checkpoint": {"every_steps": 2, "keep_last": 1},
+    "evaluation": {"every_steps": 6, "samples": 4},
+}
+POISONED = (13, 14, 15)
+
+
+def poison(lab):
+    """Returns the lines that hold garbage, by the step that gets them."""
+    lab.run(("scan", "train_tokenizer", "tokenize"))
+    feed, file, pick = Feed(lab.spec()), lab.folder / "train.jsonl", random.Random(0)
+    lines, places = file.read_text().splitlines(), {}
+    for step in POISONED:
+        spans = [span for [span] in feed.rows(step)]
+        places[step] = {len(shard.file.starts_between(0, start)) + 1 for shard, start, _ in spans}
+        for line in places[step]:
+            lines[line - 1] = json.dumps({"text": "".join(pick.choices("0123456789#%&/=?", k=60))})
+    file.write_text("\n".join(lines) + "\n")
+    return places
+
+
+def test_a_poisoned_run_recovers_with_the_bits_of_skips_written_by_hand(new_lab, capsys):
+    lab = new_lab(SETTINGS | {"rollback": {"patience_steps": 3, "margin_steps": 1, "window_steps": 5}})
+    places = poison(lab)
+    lab.set({"resources.devices_per_node": 2})
+    lab.run((*PREPARATION, "train", "evaluate", "export", "publish"))
+
+    manifest = lab.manifest()
+    assert manifest["rollbacks"] == [{"detected_at": 15, "back_to": 11, "skip_steps": [[12, 16]]}]
+    assert [(each["first_step"], each["reason"]) for each in manifest["allocations"]] == [(1, "finished")]
+    assert all("are cut" in warning for warning in manifest["warnings"])
+    assert "from step 10 on" in lab.spec().job.attempts()[0].log().read_text()  # kept in spite of `keep_last`
+    abandoned = lab.table("abandoned.csv")
+    assert [(row["step"], row["rollback"]) for row in abandoned] == [(str(step), "1") for step in range(12, 16)]
+    assert {action.stage for action in lab.stale()} == {"plots", "report"}
+    assert lab.samerun("gc", "--delete") == 0
+    assert not any(each.occupies("weights") for each in lab.spec().claim.abandoned())
+
+    capsys.readouterr()
+    assert lab.samerun("inspect") == 0
+    shown = capsys.readouterr().out
+    assert {int(line) for line in re.findall(r"source text: train.jsonl, line (\d+)", shown)} == places[13]
+    losses = [float(loss) for loss in re.findall(r"row \d: loss ([\d.]+)", shown)]
+    assert losses == sorted(losses, reverse=True)
+    assert lab.samerun("inspect", "--rollback", "1", "--step", "12") == 0
+    losses = [float(loss) for loss in re.findall(r"row \d: loss ([\d.]+)", capsys.readouterr().out)]
+    assert abs(sum(losses) / 6 - float(abandoned[0]["loss"])) < 1e-3  # step 12 was trained from the same weights
+    assert "abandoned steps 12 to 15" in lab.samerun("inspect", "--rollback", "1", "--step", "11")
+
+    by_hand = new_lab(SETTINGS | {"data.skip_steps": manifest["rollbacks"][0]["skip_steps"]})
+    (by_hand.folder / "train.jsonl").write_bytes((lab.folder / "train.jsonl").read_bytes())
+    by_hand.run_to_results()
+    assert by_hand.everything() == lab.everything()
+    assert by_hand.manifest()["fingerprints"] == manifest["fingerprints"]
