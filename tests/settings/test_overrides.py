@@ -9,6 +9,7 @@ import yaml
 from training.cli.bundle import _one_file
 from training.errors import UserError
 from training.settings.experiment import load_experiment
+from training.settings.guard import refuse_endless_files
 from training.settings.overrides import parse_overrides
 
 ROOT = Path(__file__).parents[2]
@@ -174,3 +175,9 @@ def test_overrides_that_change_a_run_pass_in_silence(load, capsys):
         Path("config.yaml").write_text((ROOT / "config.yaml").read_text())
         load_experiment([path])
     assert capsys.readouterr().err == ""
+
+
+def test_an_option_that_snakemake_would_drop_is_refused():
+    refuse_endless_files(["all", "--config", "seed=1", "name=a", "-n"])
+    with pytest.raises(SystemExit, match="--config seed=1: Snakemake drops it"):
+        refuse_endless_files(["all", "--config", "seed=1", "-C", "name=a"])

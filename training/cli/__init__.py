@@ -73,6 +73,9 @@ def _parser() -> argparse.ArgumentParser:
     fit.add_argument("table", type=Path, nargs="?", metavar="CSV", help="with the columns parameters, tokens and loss")
     fit.add_argument("--flops", type=float, action="append", default=[], help="a budget to find the best size for")
     fit.add_argument("--json", action="store_true")
+    diff = add("diff", "show what differs between two runs, and at which step they part", runs=False)
+    for letter in "ab":
+        diff.add_argument(letter, metavar=letter.upper(), help="RUN, EXPERIMENT/RUN, or a run's folder of results")
     add("prepare", "tokenize and check without Snakemake, and print each run's file for torchrun")
     commands.add_parser("schema", help="print the settings' JSON schema").add_argument(
         "--markdown", action="store_true", help="print the reference page instead"

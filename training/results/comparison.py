@@ -16,8 +16,14 @@ from training.settings.run import Settings
 from training.store.checkpoints import METRICS
 
 EXPECTED = "expected"
-_TRAINING_SETTINGS = ("seed", "tokenizer", "data", "model", "peft", "train", "optimizer", "schedule", "export", "from")
+# These say where a run trains and how it is watched. All other settings decide its model.
+_INCIDENTAL = (
+    *("name", "store", "on_code_change", "resources", "checkpoint"),
+    *("evaluation", "halving", "monitor", "tracking", "upload"),
+)
 _LOCATIONS = (".path", ".pretrained", ".revision", ".piece_bytes")  # what lies there is compared by content
+
+Difference = tuple[str, Any, Any]  # a dotted key and both values
 
 
 def compare_with_bundle(specs: list[RunSpec], bundle: Path) -> bool:
@@ -70,13 +76,13 @@ def _inputs(manifest: dict[str, Any]) -> dict[str, Any]:
 def training_settings(config: dict[str, Any]) -> dict[str, Any]:
     """Of a manifest's config, those that decide the model. A setting that its release lacked has its default."""
     complete = Settings.model_validate(config).as_written()
-    return {key: complete[key] for key in _TRAINING_SETTINGS}
+    return {key: value for key, value in complete.items() if key not in _INCIDENTAL}
 
 
-def differences(theirs: Any, ours: Any, key: str = "") -> Iterator[tuple[str, Any, Any]]:
-    """The dotted key and both values of each leaf that differs."""
+def differences(theirs: Any, ours: Any, key: str = "", skip: tuple[str, ...] = _LOCATIONS) -> Iterator[Difference]:
+    """Each leaf that differs, unless its key ends in one of `skip`."""
     if isinstance(theirs, dict) and isinstance(ours, dict):
         for name in theirs | ours:
-            yield from differences(theirs.get(name), ours.get(name), f"{key}.{name}" if key else name)
-    elif theirs != ours and not key.endswith(_LOCATIONS):
+            yield from differences(theirs.get(name), ours.get(name), f"{key}.{name}" if key else name, skip)
+    elif theirs != ours and not key.endswith(skip):
         yield key, theirs, ours

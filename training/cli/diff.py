@@ -1,0 +1,103 @@
+"""`samerun diff A B`: what differs between two runs, and at which step they part."""
+
+import json
+from argparse import Namespace
+from pathlib import Path
+from typing import Any
+
+from training.cli.common import print_table, read_experiment
+from training.errors import UserError
+from training.results.pairs import Parting, PublishedRun, differing_inputs, find_parting
+from training.settings.experiment import DEFAULT_FILE, load_experiment
+
+RESULTS = Path("results")
+_TITLES = {
+    "settings": "Settings",
+    "data": "Data, by the fingerprint of its content",
+    "code": "Code, by its fingerprint",
+    "environment": "Environment",
+    "other settings": "Settings that do not decide the weights",
+}
+_WIDEST_VALUE = 48
+
+
+def main(arguments: Namespace) -> None:
+    a, b = (PublishedRun.read(_find(word, arguments)) for word in (arguments.a, arguments.b))
+    inputs, parting = differing_inputs(a, b), find_parting(a, b)
+    for letter, run in {"A": a, "B": b}.items():
+        print(f"{letter}: {run.folder}, {run.manifest['state']} at step {run.manifest['step']:,}")
+    for kind, found in inputs.items():
+        if found:
+            print(f"\n{_TITLES[kind]}:")
+            print_table([["", "A", "B"], *([f"  {key}", *_texts(one, other)] for key, one, other in found)])
+    if same := [kind for kind in ("settings", "data", "code") if not inputs[kind]]:
+        print(f"\nThe same in both: {', '.join(same)}.")
+    print(f"\n{_verdict(a, b, parting)}")
+    if parting.step:
+        print_table([["", "A", "B"], *([f"  {name}", one, other] for name, one, other in parting.figures)])
+        if len(same) == 3 and (mode := a.settings["train"]["determinism"]) != "exact":
+            print(f"train.determinism is {mode}. Only `exact` promises the same bits on another number of ranks.")
+
+
+def _find(word: str, arguments: Namespace) -> Path:
+    """The folder of a run that is given as that folder, as RUN, as EXPERIMENT/RUN, or as an experiment of one run."""
+    path = Path(word)
+    if path.is_file() and path.suffix in (".yaml", ".yml"):
+        path = load_experiment([path]).results
+    if (path / "manifest.json").is_file():
+        return path
+    if "/" not in word and (arguments.configfile or DEFAULT_FILE.is_file()):
+        own = read_experiment(arguments).results / "runs" / word
+        if (own / "manifest.json").is_file():
+            return own
+    published = _runs_in(*RESULTS.glob("*"))
+    found = (
+        _runs_in(path)
+        or [run for run in published if word in (run.parents[1].name, _short_name(run))]
+        or [run for run in published if run.name == word and not arguments.configfile]
+    )
+    if len(found) == 1:
+        return found[0]
+    if found:
+        raise UserError(f"{word} fits several runs; name one of {_listing(found)}")
+    known = f"there are {_listing(published)}" if published else "none has"
+    raise UserError(f"no run {word} has results; {known}. For runs in progress, `samerun report` writes them")
+
+
+def _runs_in(*experiments: Path) -> list[Path]:
+    return sorted(manifest.parent for folder in experiments for manifest in folder.glob("runs/*/manifest.json"))
+
+
+def _short_name(run: Path) -> str:
+    return f"{run.parents[1].name}/{run.name}" if run.parents[2] == RESULTS else str(run)
+
+
+def _listing(runs: list[Path], shown: int = 12) -> str:
+    more = f" and {len(runs) - shown} more" if len(runs) > shown else ""
+    return " ".join(map(_short_name, runs[:shown])) + more
+
+
+def _texts(one: Any, other: Any) -> list[str]:
+    """Long values, such as chat templates, are cut to the place where they begin to differ."""
+    texts = [json.dumps(value, ensure_ascii=False).strip('"') for value in (one, other)]
+    if max(map(len, texts)) <= _WIDEST_VALUE:
+        return texts
+    alike = next((at for at, pair in enumerate(zip(*texts, strict=False)) if len(set(pair)) > 1), min(map(len, texts)))
+    start = max(0, alike - _WIDEST_VALUE // 3)
+    end = start + _WIDEST_VALUE
+    return ["..." * (start > 0) + text[start:end] + "..." * (len(text) > end) for text in texts]
+
+
+def _verdict(a: PublishedRun, b: PublishedRun, parting: Parting) -> str:
+    if parting.step:
+        before = f"agree up to step {parting.last_same:,} and " if parting.last_same else ""
+        return f"They {before}part at step {parting.step:,}:"
+    if parting.last_same is None:
+        return "They have no step in common yet."
+    verdict = f"They agree in every step that both have, up to step {parting.last_same:,}."
+    ours, theirs = ((run.manifest["exported_step"], run.manifest["weights_digest"]) for run in (a, b))
+    if ours[1] and ours[1] == theirs[1]:
+        return f"{verdict} Their models have the same bits."
+    if ours[1] and theirs[1] and ours[0] == theirs[0]:
+        return f"{verdict} Yet their models differ, through the last update or the export."
+    return verdict

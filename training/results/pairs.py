@@ -1,0 +1,103 @@
+"""Two runs side by side, from their result files alone: what differs, and at which step they part."""
+
+import csv
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Self
+
+from training.errors import UserError
+from training.results.comparison import Difference, differences, training_settings
+from training.settings.run import Settings
+from training.store.checkpoints import METRICS, Row
+from training.store.files import read_json
+
+# What a step computed, as opposed to how long it took.
+_OUTCOME = ("loss", "grad_norm", "lr", "tokens_seen")
+
+
+@dataclass(frozen=True)
+class PublishedRun:
+    folder: Path
+    manifest: dict[str, Any]
+    settings: dict[str, Any]
+    """With the defaults of the settings that its release lacked."""
+
+    @classmethod
+    def read(cls, folder: Path) -> Self:
+        try:
+            manifest = read_json(folder / "manifest.json")
+            return cls(folder, manifest, Settings.model_validate(manifest["config"]).as_written())
+        except (ValueError, KeyError, TypeError):
+            raise UserError(
+                f"{folder / 'manifest.json'} is damaged, or from a newer samerun; `samerun report` writes it again"
+            ) from None
+
+    def steps(self) -> Iterator[tuple[int, Row]]:
+        try:
+            with (self.folder / METRICS).open(encoding="utf-8-sig", newline="") as file:
+                yield from ((int(row["step"]), row) for row in csv.DictReader(file))
+        except (OSError, ValueError, KeyError):
+            raise UserError(f"{self.folder / METRICS} is lost or damaged; `samerun report` writes it again") from None
+
+
+@dataclass(frozen=True)
+class Parting:
+    last_same: int | None
+    """The last step at which both computed the same."""
+    step: int | None
+    """The first at which they did not."""
+    figures: list[Difference]
+
+
+def differing_inputs(a: PublishedRun, b: PublishedRun) -> dict[str, list[Difference]]:
+    """By the kind of input. The list of a kind that is the same in both is empty."""
+    settings = list(differences(a.settings, b.settings, skip=()))
+    decisive = training_settings(a.settings)
+    of_model = any(key.startswith(("model", "peft")) for key, _, _ in settings)
+
+    def compare(part: Callable[[dict[str, Any]], Any]) -> list[Difference]:
+        return list(differences(part(a.manifest), part(b.manifest), skip=()))
+
+    return {
+        "settings": [each for each in settings if each[0].partition(".")[0] in decisive],
+        # The model's fingerprint also covers its settings, and so is news only where they agree.
+        "data": [each for each in compare(_contents) if not (each[0] == "model" and of_model)],
+        "code": compare(lambda manifest: manifest["fingerprints"]["code"]),
+        "environment": compare(_environment),
+        "other settings": [each for each in settings if each[0].partition(".")[0] not in decisive],
+    }
+
+
+def _contents(manifest: dict[str, Any]) -> dict[str, Any]:
+    fingerprints = manifest["fingerprints"]
+    sources = {f"source {name}": content for name, content in fingerprints["data"].items()}
+    return sources | {key: fingerprints[key] for key in ("tokenizer", "model")}
+
+
+def _environment(manifest: dict[str, Any]) -> dict[str, Any]:
+    ranks = sorted({allocation["ranks"] for allocation in manifest["allocations"]})
+    return {"ranks": ranks} | {key: manifest[key] for key in ("packages", "hardware", "backends", "git")}
+
+
+def find_parting(a: PublishedRun, b: PublishedRun) -> Parting:
+    last_same = None
+    for step, one, other in _common_steps(a, b):
+        both = [(name, one.get(name), other.get(name)) for name in _OUTCOME]
+        if figures := [(name, mine, theirs) for name, mine, theirs in both if mine and theirs and mine != theirs]:
+            return Parting(last_same, step, figures)
+        last_same = step
+    return Parting(last_same, None, [])
+
+
+def _common_steps(a: PublishedRun, b: PublishedRun) -> Iterator[tuple[int, Row, Row]]:
+    """Row by row, since a table may have millions. Either may lack steps whose rows were lost."""
+    others = b.steps()
+    other = next(others, None)
+    for step, row in a.steps():
+        while other and other[0] < step:
+            other = next(others, None)
+        if other is None:
+            return
+        if other[0] == step:
+            yield step, row, other[1]
