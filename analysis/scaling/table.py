@@ -13,6 +13,7 @@ from analysis.scaling.points import COLUMNS, CannotFit
 MAX_BYTES = 4 << 20
 SMALLEST_COUNT = 1000  # anything less is in millions or billions, or has a dot between its thousands
 _SUFFIXES = {"K": 1e3, "M": 1e6, "B": 1e9, "G": 1e9, "T": 1e12}
+_SUMMARIES = ("total", "totals", "grand total", "sum", "average", "mean")
 _MISSING = ("", "-", "na", "n/a", "#n/a", "nan", "inf", "null", "none")
 
 Line = tuple[int, list[str]]
@@ -26,6 +27,10 @@ def read_points(path: Path) -> tuple[pd.DataFrame, list[int]]:
         raise CannotFit(f"{path}:{header_line}: there are two columns called {twice[0]}")
     rows, left_out = [], []
     for line, cells in lines:
+        if cells[0].startswith("#") and len(cells) != len(header):  # a remark, and not a run called #1
+            continue
+        if cells[0].lower().rstrip(":") in _SUMMARIES:
+            raise CannotFit(f"{path}:{line}: {cells[0]} looks like a summary of the runs; remove or rename the line")
         if any(cells[len(header) :]):
             raise CannotFit(f"{path}:{line}: more values than columns; quote numbers that contain commas")
         row = dict.fromkeys(header, "") | dict(zip(header, cells, strict=False))
@@ -45,7 +50,7 @@ def _find_table(path: Path) -> tuple[str, Line, list[Line]]:
             lines = [(reader.line_num, [cell.strip() for cell in row]) for row in reader]
         except csv.Error as error:
             raise CannotFit(f"{path}:{reader.line_num}: not a CSV table: {error}") from None
-        lines = [(line, cells) for line, cells in lines if any(cells) and not cells[0].startswith("#")]
+        lines = [(line, cells) for line, cells in lines if any(cells)]
         for index, (line, cells) in enumerate(lines):
             if set(header := [cell.lower() for cell in cells]) >= set(COLUMNS):
                 return delimiter, (line, header), [each for each in lines[index + 1 :] if each[1] != cells]

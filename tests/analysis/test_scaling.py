@@ -75,6 +75,7 @@ def test_points_that_determine_no_law_get_a_message(table, message):
     "text",
     [
         "parameters,tokens,loss\n124000000,2500000000,3.125\n",
+        "#,parameters,tokens,loss\n#1,124e6,2.5e9,3.125\n",
         "\ufeffMy runs\r\n\r\n Loss ;Tokens;note;PARAMETERS;\r\n3,125;2,5E+09;x;124.000.000;\r\n;;;;\r\n",
         'parameters, tokens, loss\n# a remark\n"124,000,000.00", 2.5B, 3.125',
         "parameters\ttokens\tloss\n124 M\t2\u00a0500\u00a0000\u00a0000\t3.125\nparameters\ttokens\tloss\n",
@@ -91,6 +92,7 @@ def test_ways_of_writing_a_table(tmp_path, text):
     [
         ("124.000,1e9,3", "t.csv:2: parameters: 124.000 is too few"),
         ("124,000,1e9,3", "t.csv:2: more values than columns"),
+        ("Total,1e9,3", "t.csv:2: Total looks like a summary"),
         ("1e8,many,3", "t.csv:2: tokens: 'many' is not a number"),
         ("1e8,1e9,-3", "t.csv:2: loss: must be a number above 0"),
     ],
