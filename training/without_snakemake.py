@@ -26,15 +26,21 @@ PREPARATION = (
 def run_without_snakemake(planner: Planner, stages: Collection[str] | None = None) -> Plan:
     """Runs the stale actions, or only those of the given stages, and returns the plan that they were from."""
     planner.open_store()
+    said: set[str] = set()
     while True:
         plan = planner.plan()
         for notice in plan.notices:
-            notify(notice)
+            if notice not in said:
+                notify(notice)
+        said.update(plan.notices)
         planner.freeze(plan, sys.executable)
+        left_out = {each for each in plan.actions if stages is not None and each.stage not in (*stages, "halve")}
         for action in plan.actions:
-            if stages is None or action.stage in stages:
+            if action.stage == "halve" and left_out:
+                return plan
+            if action not in left_out:
                 run_action(action.stage, planner.folder / f"{action.id}.json", planner.receipt(action))
-        if plan.decided:
+        if plan.is_final:
             return plan
 
 

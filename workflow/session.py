@@ -15,6 +15,7 @@ from typing import Any
 
 from executor import take_over_slurm
 from filelock import FileLock, Timeout
+from targets import RunTarget, mark_current, mark_stale, require_run, run_targets
 
 from training.errors import UserError, denial, notify
 from training.launch import jobs
@@ -23,6 +24,7 @@ from training.launch.slurm.admission import require_admission
 from training.launch.waiting import OWNER_VARIABLE
 from training.plan.actions import Action
 from training.plan.plan import Plan, Planner
+from training.plan.publication import run_action_key
 from training.plan.stages import STAGES
 from training.settings.experiment import SITE_DEFAULTS, load_experiment
 from training.without_snakemake import report_so_far
@@ -39,6 +41,10 @@ class Session:
         os.environ["SAMERUN_STAGES"] = json.dumps(self.stages)
         # A dry run would spend a sixth of its time on filling in commands that it never runs.
         self.command = None if workflow.output_settings.dryrun else RUN_ACTION
+        # Rules are made before Snakemake says what its targets are.
+        self.folder_targets = {word: each for word, each in run_targets(sys.argv[1:]).items() if not each.is_model}
+        self._wants_report = False
+        self._announced: set[str] = set()
         self._plan: Plan | None = None
         self._actions: dict[str, Action] = {}
         self._interrupted = self._failed = self._has_asked_slurm = False
@@ -48,15 +54,44 @@ class Session:
 
     def next_decisions(self, wildcards: Any) -> list[str]:
         """Lists the actions that the plan waits for all at once, so that they run side by side."""
+        if self._is_foreign(wildcards):
+            return []
         plan = self._current_plan()
-        return [] if plan.decided else self._receipts(plan.goals)
+        return [] if plan.is_final else self._receipts(plan.goals)
 
     def goals(self, wildcards: Any) -> list[str]:
-        while not (plan := self._current_plan()).decided:
-            for action in plan.goals:  # raises until the action has run, after which Snakemake asks again
-                getattr(self._checkpoints, action.stage).get(experiment=self._planner.experiment.name, key=action.key)
-            self._plan = None
+        self._wants_report = True
+        plan = self._final_plan()
         return self._receipts(plan.goals + plan.done)
+
+    def run_folder(self, target: RunTarget) -> Callable[[Any], list[str]]:
+        def inputs(wildcards: Any) -> list[str]:
+            self._require_run(target)
+            plan = self._final_plan()
+            assert plan.publication
+            goals = self._receipts(plan.goals if self._only else [])
+            if plan.publication.has_run(target.run):
+                return [*goals, f"{target.folder}/manifest.json"]
+            return goals + self._receipts([self._add(plan.publication.of_run(target.run))])
+
+        return inputs
+
+    def model_needs(self, wildcards: Any) -> list[str]:
+        if self._is_foreign(wildcards):
+            return []
+        target = RunTarget(wildcards.experiment, wildcards.run)
+        self._require_run(target)
+        mark_stale(self._workflow.dag, target.model)  # until the final plan says otherwise
+        publication = self._final_plan().publication
+        assert publication
+        action = self._add(publication.of_run(target.run, for_model=True))  # also for --forceall
+        if publication.has_model(target.run):
+            mark_current(self._workflow.dag, target.model)
+            return []
+        return self._receipts(action.needs)
+
+    def model_action(self, wildcards: Any) -> str:
+        return f"publish_run/{run_action_key(wildcards.run, True)}"
 
     def needs(self, stage: str) -> Callable[[Any], list[str]]:
         return _with_signature(lambda wildcards: self._receipts(self._action(stage, wildcards).needs))
@@ -130,16 +165,55 @@ class Session:
         except Timeout:
             raise UserError(f"another Snakemake is working on {results}; see `samerun status`") from None
 
+    @cached_property
+    def _only(self) -> set[str]:
+        """The runs that the targets name. Empty if there is another target, which may come to need any run."""
+        typed = self._workflow.dag_settings.targets
+        named = run_targets(typed).values()
+        for target in named:
+            self._require_run(target)
+        return {target.run for target in named} if len(named) == len(typed) else set()
+
+    @property
+    def _python(self) -> str:
+        return "python" if self._uses_conda else sys.executable
+
+    def _is_foreign(self, wildcards: Any) -> bool:
+        """Whether it is the model of another experiment, which to this one is a folder like any other."""
+        experiment = wildcards.get("experiment")
+        is_other = experiment is not None and experiment != self._planner.experiment.name
+        return is_other and Path(RunTarget(experiment, wildcards.run).model).exists()
+
+    def _require_run(self, target: RunTarget) -> None:
+        with _plain_exit():
+            require_run(target, self._planner.experiment)
+
+    def _add(self, action: Action) -> Action:
+        """One that is not in the plan, since only some targets need it."""
+        if action.id not in self._actions:
+            self._actions[action.id] = action
+            self._planner.receipt(action).unlink(missing_ok=True)
+            if not self._only_looks:
+                self._planner.write_action(action, self._python)
+        return action
+
+    def _final_plan(self) -> Plan:
+        while not (plan := self._current_plan()).is_final:
+            for action in plan.goals:  # raises until the action has run, after which Snakemake asks again
+                getattr(self._checkpoints, action.stage).get(experiment=self._planner.experiment.name, key=action.key)
+            self._plan = None
+        return plan
+
     def _current_plan(self) -> Plan:
         if self._plan is None:
             planner = self._planner
             with _plain_exit():
-                self._plan = plan = planner.plan()
+                self._plan = plan = planner.plan(self._only)
                 if self._on_slurm and not self._has_asked_slurm and any(STAGES[a.stage].queued for a in plan.actions):
                     self._has_asked_slurm = True
                     require_admission(plan.to_train(planner.experiment))
                 if not self._only_looks:
-                    planner.freeze(plan, "python" if self._uses_conda else sys.executable)
+                    planner.freeze(plan, self._python)
             self._actions |= {action.id: action for action in (*plan.actions, *plan.done)}
             for action in plan.actions:
                 planner.receipt(action).unlink(missing_ok=True)  # the store lacks what it vouches for
@@ -147,16 +221,18 @@ class Session:
         return self._plan
 
     def _announce(self, plan: Plan) -> None:
+        if self._only_looks and not plan.is_final:
+            notify(f"what is stale will be known only after this: {plan.goals[0].label}")
         if not plan.decided:
-            if self._only_looks:
-                notify(f"what is stale will be known only after this: {plan.goals[0].label}")
             return
         planner = self._planner
         for notice in (
             *plan.notices,
             *jobs.outdated_jobs(planner.store, planner.member.id, planner.results, plan.specs, planner.launcher),
         ):
-            notify(notice)
+            if notice not in self._announced:
+                self._announced.add(notice)
+                notify(notice)
 
     def _action(self, stage: str, wildcards: Any) -> Action:
         return self._actions[f"{stage}/{wildcards.key}"]
@@ -169,7 +245,7 @@ class Session:
         if self._interrupted:
             self._stop_training()
             return
-        if self._failed and not self._rescue_report():
+        if not self._wants_report or (self._failed and not self._rescue_report()):
             return
         if (report := planner.experiment.results / "report.html").exists():
             print(f"Report: {report.absolute()}")
@@ -179,7 +255,8 @@ class Session:
         plan = self._plan
         if plan is None or not any(spec.job.attempts() for spec in plan.specs):
             return False
-        if any(action.stage == "report" and not self._planner.receipt(action).exists() for action in plan.goals):
+        reports = [self._planner.receipt(action) for action in plan.goals if action.stage == "report"]
+        if not (plan.is_final and all(receipt.exists() for receipt in reports)):
             report_so_far(self._planner, [run.spec for run in plan.runs.values()])
         return True
 

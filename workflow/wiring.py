@@ -20,6 +20,7 @@ class Unplanned:
     def __init__(self) -> None:
         self.stages = json.loads(os.environ["SAMERUN_STAGES"])
         self.command = None
+        self.folder_targets: dict[str, Any] = {}
         self.environment = os.environ.get("SAMERUN_CONDA")
 
     def next_decisions(self, wildcards: Any) -> list[str]:
@@ -27,6 +28,12 @@ class Unplanned:
 
     def goals(self, wildcards: Any) -> list[str]:
         return []
+
+    def model_needs(self, wildcards: Any) -> list[str]:
+        return []
+
+    def model_action(self, wildcards: Any) -> str:
+        return ""
 
     def needs(self, stage: str) -> Callable[[Any], list[str]]:
         return lambda wildcards: []

@@ -36,7 +36,7 @@ Install `envs/requirements.txt`, put the files listed in `data.sha256` in place 
 def main(arguments: Namespace) -> None:
     planner = open_planner(arguments)
     plan = planner.plan()
-    if not plan.decided or any(action.stage == "publish" for action in plan.actions):
+    if not plan.is_final or any(action.stage == "publish" for action in plan.actions):
         raise UserError("the results are not those of these settings; run snakemake first")
     output = arguments.output or planner.experiment.results / "bundle.tar.gz"
     with tempfile.TemporaryDirectory() as name:

@@ -6,7 +6,7 @@ from itertools import pairwise
 from pathlib import Path
 
 from training.fingerprint import fingerprint
-from training.plan.actions import Action
+from training.plan.actions import Action, with_needs
 from training.plan.identity import upload_key
 from training.plan.retracing import plan_retrace
 from training.plan.runs import PlannedRun
@@ -26,16 +26,15 @@ class Graph:
         self.runs, self.folder, self.launcher = runs, folder, launcher
         self.legs = Legs(runs)
         self._waits_per_run = min(MAX_WAITS // len(runs), MAX_WAITS_PER_RUN)
-        self._retraces = {
-            name: leg for name, run in runs.items() if run.stored.is_trained and (leg := plan_retrace(run))
-        }
+        active = [run for run in runs.values() if not run.is_held]
+        self._retraces = {run.spec.name: leg for run in active if run.stored.is_trained and (leg := plan_retrace(run))}
         self._all_legs = [*self.legs.all, *self._retraces.values()]
         self._waits: dict[Leg, dict[int, Action]] = defaultdict(dict)
         self._actions: dict[str, Action] = {}
-        self.results: list[Action] = []
-        """What `publish` waits for."""
+        self.results: dict[str, list[Action]] = {name: [] for name in runs}
+        """By run, what its result files wait for."""
         self.services: list[Action] = []
-        for run in runs.values():
+        for run in active:
             self._add_run(run)
         for leg in self._all_legs:
             self._connect(leg)
@@ -44,7 +43,7 @@ class Graph:
             for earlier, later in pairwise(chain):
                 later.needs.append(earlier)
         # Every run's checks, so that a mistake anywhere in the file shows before anything is queued.
-        checks = [check for run in runs.values() for check in _checked(run)]
+        checks = [check for run in active for check in _checked(run)]
         checks = list(dict.fromkeys(checks + [action for leg in self.legs.all for action in self._rehearsal(leg)]))
         for leg in self._all_legs:
             self._waits[leg][min(self._waits[leg])].needs += self._prerequisites(leg, checks)
@@ -52,11 +51,21 @@ class Graph:
     def spec_file(self, spec: RunSpec) -> Path:
         return self.folder / "runs" / f"{spec.name}.json"
 
+    @property
+    def all_results(self) -> list[Action]:
+        return list(dict.fromkeys(action for actions in self.results.values() for action in actions))
+
+    def until_jobs_end(self, goals: list[Action]) -> list[Action]:
+        """The goals, and the end of each training job that they start, so that none outlives the call."""
+        begun = set(with_needs(goals))
+        ends = [waits[max(waits)] for waits in self._waits.values() if not begun.isdisjoint(waits.values())]
+        return list(dict.fromkeys(goals + ends))
+
     def specs(self) -> list[RunSpec]:
         """Each run, told which checkpoints its neighbours need from it."""
         specs = {run.spec.name: run.spec for run in self.runs.values()}
         for leg in self._all_legs:
-            claim = leg.spec.claim.model_copy(update={"branches": sorted(leg.branches)})
+            claim = leg.spec.claim.model_copy(update={"branches": sorted({*leg.spec.claim.branches, *leg.branches})})
             specs[leg.spec.name] = leg.spec.model_copy(update={"claim": claim, "weights_at": sorted(leg.weights_at)})
         for run in self.runs.values():  # these stay kept when the child has long finished
             if origin := run.spec.settings.origin:
@@ -90,20 +99,22 @@ class Graph:
     def _add_run(self, run: PlannedRun) -> None:
         spec, way, stored = run.spec, run.spec.trajectory, run.stored
         checked = _checked(run)
-        trained = [] if stored.is_trained else self._reached(way, way.steps)
+        trained = self._reached(way, spec.goal) if run.lacks_steps else []
         if retrace := self._retraces.get(spec.name):
             trained = [self._wait(retrace, retrace.spec.trajectory.steps)]
         evaluated = self._evaluations(run, checked)
         exported = []
-        if not (stored.is_exported or stored.diverged):
+        if spec.pause_at is None and not (stored.is_exported or stored.diverged):
             needs = trained + checked + (evaluated if spec.settings.export.which == "best" else [])
             key = _step_key(way, way.steps, spec.export_key)
             exported = [self._action("export", key, f"export {spec.name}", spec, needs)]
-        self.results += checked + trained + evaluated + exported
+        self.results[spec.name] = checked + trained + evaluated + exported
         self._add_services(run, trained + evaluated, exported)
 
     def _trainer_of(self, run: PlannedRun, step: int) -> Leg | None:
         """The leg that is going to give this run the weights of a step."""
+        if run.spec.halved or step > run.spec.goal:
+            return None
         if not run.stored.is_trained:
             return self.legs.owner(run.spec.trajectory, step)
         retrace = self._retraces.get(run.spec.name)
@@ -161,12 +172,12 @@ class Graph:
             name, label = _step_key(way, group[-1], key), f"upload step {group[-1]} of {spec.name}"
             self.services.append(self._action("upload", name, label, spec, needs, steps=group, key=key))
         key = upload_key(spec, final=True)
-        if not (stored.result(way.steps, key) or stored.diverged):
+        if spec.pause_at is None and not (stored.result(way.steps, key) or stored.diverged):
             name, label = _step_key(way, way.steps, key), f"upload {spec.name}"
             self.services.append(self._action("upload", name, label, spec, measured + exported, steps=None, key=key))
 
     def _connect(self, leg: Leg) -> None:
-        for step in (*leg.branches, leg.spec.trajectory.steps):
+        for step in (*leg.branches, leg.spec.goal):
             self._wait(leg, step)
 
     def _rehearsal(self, leg: Leg) -> list[Action]:
@@ -208,6 +219,7 @@ def publication_key(specs: list[RunSpec], swept: list[str]) -> str:
             spec.evaluation_keys,
             spec.export_key,
             spec.check.parts[-2:],
+            spec.halved,
         ]
         for spec in specs
     ]

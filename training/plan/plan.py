@@ -4,6 +4,7 @@ import shlex
 import shutil
 import subprocess
 import uuid
+from collections.abc import Collection
 from dataclasses import dataclass, field
 from functools import cache, cached_property
 from pathlib import Path
@@ -20,20 +21,21 @@ from training.plan.actions import Action, Undecided, with_needs
 from training.plan.code import Snapshot
 from training.plan.corrections import Corrections, find_corrections
 from training.plan.graph import Graph, publication_key
+from training.plan.halving import Comparison, decide_halvings, loss_at, no_loss
 from training.plan.inputs import Inputs
+from training.plan.pauses import pause_runs
+from training.plan.publication import Publication
 from training.plan.runs import PlannedRun, RunPlanner
 from training.plan.stages import STAGES
-from training.results.files import contents
 from training.results.restore import repairs
 from training.run.inventory import Inventory
 from training.run.spec import RunSpec
 from training.settings.experiment import Experiment
 from training.settings.resources import Container
 from training.settings.run import Settings
-from training.store.entries import is_whole
 from training.store.evaluation_codes import note_evaluation_code
 from training.store.experiments import Membership
-from training.store.files import names_in, read_checked_json, write_text
+from training.store.files import write_text
 from training.store.readings import Readings
 from training.store.store import Store
 
@@ -51,6 +53,12 @@ class Plan:
     """The last actions of the workflow, if they are not stale."""
     readings: Readings | None = None
     corrections: Corrections = field(default_factory=Corrections)
+    publication: Publication | None = None
+
+    @property
+    def is_final(self) -> bool:
+        """False if another plan follows its goals: because it is not decided, or because it ends with a halving."""
+        return self.publication is not None
 
     @property
     def actions(self) -> list[Action]:
@@ -60,7 +68,7 @@ class Plan:
         """The runs that may need a training job."""
         if not self.decided:
             return list(experiment.runs.values())
-        return [run.spec.settings for run in self.runs.values() if not run.stored.is_trained]
+        return [run.spec.settings for run in self.runs.values() if run.lacks_steps]
 
     @property
     def notices(self) -> list[str]:
@@ -93,27 +101,34 @@ class Planner:
         """Before the first plan that is going to be carried out."""
         self.store.open_for_writing(across_nodes=self.launcher == "slurm")
 
-    def plan(self) -> Plan:
+    def plan(self, only: Collection[str] = ()) -> Plan:
+        """With `only`, the goal is to train, evaluate and export those runs, and nothing that they do not need."""
         try:
             planner = self._run_planner()
             runs = planner.plan(self.experiment.runs)
             self._restore_first(runs)
         except Undecided as undecided:
             return Plan(undecided.actions)
+        runs, comparisons = pause_runs(runs, decide_halvings(runs), set(only or runs))
         graph = Graph(runs, self.folder, self.launcher)
         entries = planner.preparer.entries | planner.inputs.downloads | {run.spec.check for run in runs.values()}
         entries |= {run.rehearsal for run in runs.values() if run.rehearsal}
-        stale, done = self._publication(graph)
         corrections = find_corrections(runs, [self.store.root / file for file in self.member.registration.runs])
-        return Plan(
-            stale + graph.services, True, runs, graph.specs(), entries, done, planner.inputs.readings, corrections
-        )
+        plan = Plan([], True, runs, graph.specs(), entries, readings=planner.inputs.readings, corrections=corrections)
+        if comparisons:
+            plan.goals = [self._halve(comparison, graph) for comparison in comparisons]
+            return plan
+        plan.publication = Publication(graph, self.snapshot, self.results, self.experiment.swept)
+        stale, plan.done = (graph.until_jobs_end(graph.all_results), []) if only else plan.publication.of_all()
+        plan.goals = stale + graph.services
+        return plan
 
     def current_runs(self) -> list[Inventory]:
         """For commands that look at runs. If they cannot be placed right now: the runs as last planned."""
         files = self.member.registration.runs
         try:
-            return [run.stored for run in self._run_planner(only_looks=True).plan(self.experiment.runs).values()]
+            runs = self._run_planner(only_looks=True).plan(self.experiment.runs)
+            return [run.stored for run in pause_runs(runs, decide_halvings(runs), runs)[0].values()]
         except Undecided:
             pass
         except UserError as error:
@@ -136,36 +151,16 @@ class Planner:
             label = f"put lost files of {len(specs)} run(s) back from the results"
             raise Undecided([Action("restore", self.folder.name, label, {"specs": specs})])
 
-    def _publication(self, graph: Graph) -> tuple[list[Action], list[Action]]:
-        """The plots and the report: those that are stale, and those that are not."""
-        specs = [run.spec for run in graph.runs.values()]
-        code = self.snapshot.digest_of("training/results/", "training/run/")
-        key = fingerprint(publication_key(specs, self.experiment.swept), code)
-        arguments = {"runs": [graph.spec_file(spec) for spec in specs], "swept": self.experiment.swept}
-        publish = Action("publish", key, "write the result files", arguments, list(dict.fromkeys(graph.results)))
-        is_published = not publish.needs and self.receipt(publish).exists() and self._holds_results(graph)
-        needs = [] if is_published else [publish]
-        key = fingerprint(key, self.snapshot.digest_of("analysis/"))
-        plots = Action("plots", key, "draw the plots", {"results": self.results}, needs)
-        report = Action("report", key, "write the report", {"results": self.results}, needs)
-        outputs = {plots: ["summary.csv", "plots"], report: ["report.html"]}
-        stale = [action for action, files in outputs.items() if needs or self._is_stale(action, files)]
-        return stale, [action for action in outputs if action not in stale]
-
-    def _holds_results(self, graph: Graph) -> bool:
-        runs = [run.stored for run in graph.runs.values()]
-        if (read_checked_json(self.results / "experiment.json") or {}).get("contents") != contents(runs):
-            return False
-        folders = {self.results / "runs" / run.spec.name: run for run in runs}
-        return all(
-            {"metrics.csv", "evaluations.csv", "manifest.json"} <= set(names_in(folder))
-            and (not run.is_exported or is_whole(folder / "model"))
-            for folder, run in folders.items()
-        )
-
-    def _is_stale(self, action: Action, files: list[str]) -> bool:
-        """Results have fixed names, so here the receipt says which settings they are from."""
-        return not (self.receipt(action).exists() and all((self.results / file).exists() for file in files))
+    def _halve(self, comparison: Comparison, graph: Graph) -> Action:
+        """It waits for all that the plan does, since nothing may be under way when the next plan is made."""
+        runs, step = [graph.runs[name] for name in comparison.runs], comparison.step
+        for run in runs:
+            if not graph.results[run.spec.name] and loss_at(run.stored, step) is None:
+                raise no_loss(run.spec.name, step)
+        key = f"{step}-{publication_key([run.spec for run in runs], [])}"
+        arguments = {"comparison": comparison, "runs": [graph.spec_file(run.spec) for run in runs]}
+        needs = graph.until_jobs_end(graph.all_results)
+        return Action("halve", key, f"compare {len(runs)} runs at step {step}", arguments, needs)
 
     def freeze(self, plan: Plan, python: str) -> None:
         """Writes all that jobs read, and files the claims that keep the store from dropping what they need."""
@@ -181,7 +176,7 @@ class Planner:
                 write_text(checkpoint.pin, "")
             claims = [self._write_run(spec) for spec in plan.specs]
             for action in plan.actions:
-                self._write_action(action, python)
+                self.write_action(action, python)
             self._register(plan, [*plan.entries, *claims, self.folder, self.snapshot.folder])
 
     def _write_run(self, spec: RunSpec) -> Path:
@@ -210,7 +205,7 @@ class Planner:
         adoptions |= {key: kept for run in plan.runs.values() for key, kept in run.choice.adoption.items()}
         self.member.register(decided=True, uses=sorted(uses), runs=runs, adoptions=adoptions)
 
-    def _write_action(self, action: Action, python: str) -> None:
+    def write_action(self, action: Action, python: str) -> None:
         arguments = self.folder / f"{action.id}.json"
         arguments.parent.mkdir(parents=True, exist_ok=True)
         arguments.write_bytes(to_json(action.arguments, by_alias=True))

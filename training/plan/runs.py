@@ -46,6 +46,19 @@ class PlannedRun:
     def stored(self) -> Inventory:
         return Inventory(self.spec, self.store)
 
+    @property
+    def is_held(self) -> bool:
+        """Whether nothing is to be done for it now."""
+        return self.spec.goal == self.spec.trajectory.start
+
+    @property
+    def lacks_steps(self) -> bool:
+        """Whether it is to be trained now."""
+        spec = self.spec
+        if self.is_held or spec.halved or self.stored.is_trained or self.stored.diverged:
+            return False
+        return spec.pause_at is None or spec.trajectory.resume_step() < spec.pause_at
+
 
 class RunPlanner:
     def __init__(
@@ -147,6 +160,7 @@ class RunPlanner:
             experiment=self._experiment,
         )
         spec.claim.awaited.update(_awaited(spec))
+        spec.claim.branches.extend(spec.halving_steps())  # to go on from, and to compare again with other evaluations
         return spec
 
     def _rehearsal(self, spec: RunSpec) -> Path | None:

@@ -27,15 +27,17 @@ def stale_reasons(name: str, settings: Settings, plan: Plan, results: Path) -> l
     run = plan.runs[name]
     spec, way = run.spec, run.spec.trajectory
     reasons = []
-    if not (run.stored.is_trained or run.stored.diverged):
-        reasons.append(f"steps {way.resume_step() + 1:,} to {way.steps:,} are still to train")
+    if run.lacks_steps:
+        reasons.append(f"steps {way.resume_step() + 1:,} to {spec.goal:,} are still to train")
         reasons += _changed_settings(settings, manifest) + _changed_inputs(spec, manifest) if manifest else []
+    if not (plan.is_final or spec.halved or run.stored.is_trained or run.stored.diverged):
+        reasons.append(f"the rest is known only after this: {plan.goals[0].label}")
     reasons += [notice.removeprefix(f"run {name}: ") for notice in run.notices if not notice.startswith("warning")]
     preparing = Counter(action.label for action in with_needs(run.check.needs))
     reasons += [f"still to do: {label}" + f" ({count} jobs)" * (count > 1) for label, count in preparing.items()]
     stages = {action.stage for action in plan.actions if action.spec and action.spec.name == name}
     reasons += [reason for stage, reason in _FOLLOWING.items() if stage in stages]
-    if not reasons and any(action.stage in ("plots", "report") for action in plan.goals):
+    if not reasons and any(action.stage in ("halve", "plots", "report") for action in plan.goals):
         reasons.append("the result files or the report are not up to date")
     return reasons
 

@@ -35,8 +35,8 @@ class Legs:
         # Both by lineage and era, so that a thousand runs need not each be compared with all the others.
         self._trainers: dict[tuple[Path, str], list[tuple[Leg, int]]] = defaultdict(list)
         self._furthest: dict[tuple[Path, str], int] = defaultdict(lambda: -1)
-        unfinished = [run for run in runs.values() if not (run.stored.is_trained or run.stored.diverged)]
-        for run in sorted(unfinished, key=lambda run: -run.spec.trajectory.steps):
+        unfinished = [run for run in runs.values() if run.lacks_steps]
+        for run in sorted(unfinished, key=lambda run: (-run.spec.goal, -run.spec.trajectory.steps)):
             self._add(run, run.spec)
         for leg in self.all:  # grows as it goes: a checkpoint that is gone must be trained again, and so may its origin
             origin = leg.spec.settings.origin
@@ -46,14 +46,22 @@ class Legs:
                     continue
                 owner = self.owner(way, way.steps) or self._add(parent, part_of(parent.spec, way))
                 owner.branches.add(way.steps)
+        for run in runs.values():  # one that is to be trained later finds its share done
+            if run.spec.pause_at is not None and not run.stored.is_trained:
+                self._branch_off(run.spec.trajectory)
+
+    def _branch_off(self, way: Trajectory) -> tuple[int, Leg | None]:
+        """The step that a way is to begin at, and the leg that is going to save it, unless it is saved already."""
+        begin = way.resume_step()
+        shared = max(min(era.last, self._furthest[way.lineage, era.digest]) for era in way.eras)
+        if shared > begin and (trunk := self.owner(way, shared)):
+            trunk.branches.add(shared)
+            return shared, trunk
+        return begin, None
 
     def _add(self, run: PlannedRun, spec: RunSpec) -> Leg:
-        way = spec.trajectory
-        leg = Leg(run, spec, way.resume_step())
-        shared = max(min(era.last, self._furthest[way.lineage, era.digest]) for era in way.eras)
-        if shared > leg.begin and (trunk := self.owner(way, shared)):
-            leg.begin, leg.trunk = shared, trunk
-            trunk.branches.add(shared)
+        way = spec.trajectory.until(spec.goal)
+        leg = Leg(run, spec, *self._branch_off(way))
         if leg.begin == way.steps and leg.trunk:
             return leg.trunk
         self.all.append(leg)
@@ -81,4 +89,5 @@ def part_of(spec: RunSpec, way: Trajectory) -> RunSpec:
     claim = Claim(trajectory=way, checkpoint=spec.claim.checkpoint, branches=[way.steps])
     settings = spec.settings.model_copy(update={"tracking": spec.settings.tracking.model_copy(update={"wandb": None})})
     name = f"{spec.name}-{'again-' if way.retrace else ''}to-{way.steps}"
-    return spec.model_copy(update={"name": name, "claim": claim, "settings": settings, "evaluation_keys": {}})
+    whole = {"pause_at": None, "halved": None}
+    return spec.model_copy(update={"name": name, "claim": claim, "settings": settings, "evaluation_keys": {}} | whole)

@@ -8,12 +8,15 @@ from training.errors import UserError, notify
 from training.fingerprint import fingerprint
 from training.results.manifest import FORMAT, build_manifest
 from training.results.restore import restore
+from training.results.status import run_status
 from training.run.inventory import Inventory
 from training.run.shortfalls import remarks, shortfalls
 from training.run.spec import EXPORT_SUMMARY, RunSpec
 from training.run.tables import result_tables, text_samples
 from training.store.entries import SEAL, committing, discard_damaged_files, is_whole
-from training.store.files import read_checked_json, remove, write_json, write_text
+from training.store.files import names_in, read_checked_json, remove, write_json, write_text
+
+ALONE = ".published-alone.json"
 
 
 def publish_planned(runs: list[Path], swept: list[str]) -> None:
@@ -25,13 +28,44 @@ def publish(specs: list[RunSpec], swept: list[str]) -> None:
     results, names = specs[0].results, [spec.name for spec in specs]
     restore(specs)  # the files that are about to be written over may be the last copy of something
     forget_receipts(results, "publish", "plots", "report")
-    for name in set((read_checked_json(results / "experiment.json") or {}).get("runs", [])) - set(names):
+    before = {*(read_checked_json(results / "experiment.json") or {}).get("runs", []), *published_alone(results)}
+    for name in before - set(names):
         remove(results / "runs" / name)
+    (results / ALONE).unlink(missing_ok=True)
     runs = [Inventory(spec) for spec in specs]
     for run in runs:
         _publish_run(run, results / "runs" / run.spec.name)
     index = {"format": FORMAT, "name": results.name, "runs": names, "swept": swept, "contents": contents(runs)}
     write_json(results / "experiment.json", index)
+
+
+def publish_alone(run: Path, key: str, for_model: bool) -> None:
+    """Writes the folder of one run. `key` stands for its settings."""
+    spec = RunSpec.read(run)
+    restore([spec])
+    stored, others = Inventory(spec), published_alone(spec.results)
+    write_json(spec.results / ALONE, {"runs": others | {spec.name: None}})
+    _publish_run(stored, spec.results / "runs" / spec.name)
+    write_json(spec.results / ALONE, {"runs": others | {spec.name: [key, contents([stored])]}})
+    if for_model and not stored.is_exported:
+        status = run_status(stored)
+        raise UserError(f"run {spec.name} has no model, since its state is `{status['state']}`. {status['message']}")
+
+
+def published_alone(results: Path) -> dict[str, list[str] | None]:
+    """The runs whose folders were written since the whole experiment's were, with what each is of."""
+    return (read_checked_json(results / ALONE) or {}).get("runs", {})
+
+
+def holds_run(run: Inventory) -> bool:
+    """Whether its folder has all its files, of whichever settings."""
+    folder = run.spec.results / "runs" / run.spec.name
+    has_tables = {"metrics.csv", "evaluations.csv", "manifest.json"} <= set(names_in(folder))
+    return has_tables and (not run.is_exported or is_whole(folder / "model"))
+
+
+def holds_model(target: Path, export: Path | None) -> bool:
+    return _is_copy_of(export, target) and is_whole(target)
 
 
 def contents(runs: list[Inventory]) -> str:
@@ -81,15 +115,21 @@ def _publish_run(run: Inventory, folder: Path) -> None:
 
 def _publish_model(export: Path | None, target: Path) -> None:
     """A model can be huge, so it is copied only if it is another one, or has lost a file."""
-    if export and (target / EXPORT_SUMMARY).exists():
-        is_same = (target / EXPORT_SUMMARY).stat().st_mtime_ns == (export / EXPORT_SUMMARY).stat().st_mtime_ns
-        if is_same and not (target / SEAL).exists():
-            shutil.copyfile(export / SEAL, target / SEAL)
-        if is_same and is_whole(target):
-            return
+    if export and _is_copy_of(export, target) and not (target / SEAL).exists():
+        shutil.copyfile(export / SEAL, target / SEAL)
+    if holds_model(target, export):
+        return
     if export and (damaged := discard_damaged_files(export)):
         raise UserError(f"{export / damaged[0]} is damaged; the same command exports it again")
     _mirror(export, target)
+    if export:
+        os.utime(target)  # the export may be older than what a user's rule has made of another model
+
+
+def _is_copy_of(export: Path | None, target: Path) -> bool:
+    if not (export and (target / EXPORT_SUMMARY).exists()):
+        return False
+    return (target / EXPORT_SUMMARY).stat().st_mtime_ns == (export / EXPORT_SUMMARY).stat().st_mtime_ns
 
 
 def _mirror(source: Path | None, target: Path) -> None:

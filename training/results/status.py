@@ -35,6 +35,10 @@ def _state(run: Inventory) -> tuple[str, str | None]:
         return "diverged", "The run that it goes on from diverged."
     if (found := standing(job)).is_alive:
         return found.state, found.detail and f"job {job.submission.get('job_id', 'submitted')}: {found.detail}"
+    if run.spec.halved:
+        return "halved", run.spec.halved
+    if (pause := run.spec.pause_at) and run.spec.trajectory.resume_step() >= pause > run.spec.trajectory.start:
+        return "pending", f"It waits at step {pause} for a halving."
     if job.failure.exists():
         return "failed", job.failure.read_text()
     return ("pending" if found.state == "none" else "stopped"), None

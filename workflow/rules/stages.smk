@@ -34,6 +34,8 @@ for stage, kind in session.stages.items():
             conda:
                 session.environment
             threads: kind["threads"]
+            resources:
+                results_folder=int(stage.startswith("publish")),
             params:
                 label=session.label(stage),
             message:
