@@ -111,17 +111,17 @@ class Lab:
     def store(self):
         return self.folder / self.settings.values.get("store", "store")
 
-    def start_snakemake(self, *words, profile="local", prefix=()):
+    def start_snakemake(self, *words, profile="local", prefix=(), targets=("all",)):
         log = self.folder / f"snakemake-{len(self.calls)}.log"
         with log.open("w") as file:
-            command = [*prefix, sys.executable, "-m", "snakemake", "--profile", profile, "all", *words]
+            command = [*prefix, sys.executable, "-m", "snakemake", "--profile", profile, *targets, *words]
             call = subprocess.Popen(command, cwd=self.folder, stdout=file, stderr=file, start_new_session=True)
         call.output = log.read_text
         self.calls.append(call)
         return call
 
-    def snakemake(self, *words, profile="local", succeeds=True):
-        return self.finish(self.start_snakemake(*words, profile=profile), succeeds)
+    def snakemake(self, *words, profile="local", succeeds=True, targets=("all",)):
+        return self.finish(self.start_snakemake(*words, profile=profile, targets=targets), succeeds)
 
     def finish(self, call, succeeds=True):
         assert (call.wait(timeout=900) == 0) == succeeds, call.output()
