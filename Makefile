@@ -6,7 +6,6 @@ export PATH := $(abspath $(VENV))/bin:$(PATH)
 
 run: env
 	snakemake --profile local all
-	@samerun status
 
 # Three workers on two cores, since many tests wait for Slurm or for a slowed-down trainer.
 test test-all: lint

@@ -5,6 +5,16 @@ from pathlib import Path
 import pytest
 
 
+@pytest.fixture(scope="session", autouse=True)
+def warm_process():
+    from tests.support.warm import SharedWarmProcess
+    from training.launch import local
+
+    local.warm = shared = SharedWarmProcess()
+    yield
+    shared.close()
+
+
 @pytest.fixture
 def new_lab(tmp_path):
     from tests.support.lab import Lab

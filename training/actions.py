@@ -10,6 +10,7 @@ from pathlib import Path
 from pydantic import validate_call
 
 from training.errors import UserError, plain_errors
+from training.launch.shell import QUIET_LIBRARIES
 from training.plan.stages import STAGES
 from training.store.files import write_text
 
@@ -21,8 +22,7 @@ def run_action(stage: str, arguments: Path, receipt: Path) -> None:
 
 
 def main(stage: str, arguments: Path, receipt: Path) -> None:
-    os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
-    os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
+    os.environ.update({name: value for name, value in QUIET_LIBRARIES.items() if name not in os.environ})
     gc.set_threshold(100_000)  # importing torch and transformers otherwise spends a fifth of its time collecting
     mistake = arguments.with_suffix(".error")
     if mistake.exists():  # a retry is for preemption: a mistake would only be found again

@@ -6,16 +6,13 @@ The plugin would wait for ever for a job that is preempted or forgotten, and los
 import asyncio
 import os
 import shlex
-import traceback
-from collections.abc import Callable
 from typing import Any
 
 from snakemake.deployment.conda import Conda
 from snakemake_executor_plugin_slurm import Executor as PluginExecutor
-from snakemake_interface_executor_plugins.executors.base import SubmittedJobInfo
 from snakemake_interface_executor_plugins.registry import ExecutorPluginRegistry
+from watched_jobs import FindAction, watch
 
-from training.errors import UserError, denial, notify
 from training.launch.slurm import side_job
 from training.launch.slurm.environment import of_enclosing_job
 from training.launch.slurm.sbatch import MORE_WORDS, Request
@@ -24,7 +21,6 @@ from training.launch.watcher import Awaited, Watcher
 from training.plan.actions import Action
 from training.plan.plan import Planner
 from training.plan.stages import STAGES
-from training.store.files import write_text
 
 # Snakemake's resources, by the options of sbatch that they stand for.
 RESOURCE_NAMES = {
@@ -42,20 +38,21 @@ MEMORY_GROWTH = 8
 
 
 class Executor(PluginExecutor):
-    find: Callable[[str, Any], tuple[Planner, Action]]
+    find: FindAction
 
     def __init__(self, workflow: Any, logger: Any) -> None:
         for name in of_enclosing_job(os.environ):  # else the plugin would drop the site's variables with them
             del os.environ[name]
         super().__init__(workflow, logger)
-        self._watcher = Watcher()
+        self._watcher = Watcher(round_seconds=0.5)
 
     def run_jobs(self, jobs: list[Any]) -> None:
         if others := [job for job in jobs if job.name not in STAGES]:
             super().run_jobs(others)
         for job in jobs:
             if job.name in STAGES:
-                self._watch(job)
+                self.run_job_pre(job)
+                watch(self, self._watcher, job, self._awaited(job, *self.find(job.name, job.wildcards)))
 
     def shutdown(self) -> None:
         self._watcher.close()
@@ -66,27 +63,6 @@ class Executor(PluginExecutor):
         for _ in range(10 * int(self.next_seconds_between_status_checks)):
             if self.wait:
                 await asyncio.sleep(0.1)
-
-    def _watch(self, job: Any) -> None:
-        self.run_job_pre(job)
-        self.workflow.async_run(job.prepare())
-        planner, action = self.find(job.name, job.wildcards)
-        self.workflow.scheduler.submit_callback(job)
-        job.register()
-
-        def on_end(error: Exception | None) -> None:
-            try:
-                if not error and action.stage == "train":
-                    write_text(planner.receipt(action), "")
-            except OSError as failure:
-                error = UserError(f"{planner.receipt(action)}: {failure.strerror}")
-            try:
-                if error:
-                    notify(f"error: {_explain(error)}")
-            finally:
-                (self.report_job_error if error else self.report_job_success)(SubmittedJobInfo(job))
-
-        self._watcher.add(self._awaited(job, planner, action), on_end)
 
     def _awaited(self, job: Any, planner: Planner, action: Action) -> Awaited:
         activation = None
@@ -124,13 +100,6 @@ class Executor(PluginExecutor):
         return request | {option: value for option, value in flags.items() if value} | {MORE_WORDS: extra or None}
 
 
-def take_over_slurm(find: Callable[[str, Any], tuple[Planner, Action]]) -> None:
-    """`find` gives the action of a rule's job."""
+def take_over_slurm(find: FindAction) -> None:
     Executor.find = staticmethod(find)
     ExecutorPluginRegistry().get_plugin("slurm").executor = Executor
-
-
-def _explain(error: Exception) -> str:
-    if isinstance(error, UserError):
-        return str(error)
-    return denial(error) if isinstance(error, PermissionError) else "".join(traceback.format_exception(error))

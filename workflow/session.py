@@ -15,11 +15,15 @@ from typing import Any
 
 from executor import take_over_slurm
 from filelock import FileLock, Timeout
+from local_executor import take_over_local
+from logger_plugin import take_over_terminal
+from run_overview import print_outcome, put_on_board
 from targets import RunTarget, mark_current, mark_stale, require_run, run_targets
 
 from training.errors import UserError, denial, notify
 from training.launch import jobs
 from training.launch.devices import settle_devices
+from training.launch.local_actions import LocalActions
 from training.launch.slurm.admission import require_admission
 from training.launch.waiting import OWNER_VARIABLE
 from training.plan.actions import Action
@@ -48,7 +52,8 @@ class Session:
         self._plan: Plan | None = None
         self._actions: dict[str, Action] = {}
         self._interrupted = self._failed = self._has_asked_slurm = False
-        take_over_slurm(lambda stage, wildcards: (self._planner, self._action(stage, wildcards)))
+        self._terminal, self._local = take_over_terminal(workflow), LocalActions()
+        take_over_slurm(self._find)
         gc.set_threshold(100_000)  # a large plan and its jobs live to the end, and need not be searched for garbage
         sys.setrecursionlimit(max(sys.getrecursionlimit(), 20_000))  # Snakemake walks a chain of jobs recursively
 
@@ -115,6 +120,8 @@ class Session:
             raise KeyboardInterrupt
 
         signal.signal(signal.SIGINT, interrupt)
+        if self._terminal and self._runs_own_processes:
+            self._terminal.go_live()
 
     def on_error(self) -> None:
         self._failed = True
@@ -135,6 +142,11 @@ class Session:
     def _uses_conda(self) -> bool:
         return any(method.name == "CONDA" for method in self._workflow.deployment_settings.deployment_method)
 
+    @property
+    def _runs_own_processes(self) -> bool:
+        """With a software environment to enter first, it is Snakemake that starts this machine's jobs."""
+        return not self._workflow.deployment_settings.deployment_method
+
     @cached_property
     def _planner(self) -> Planner:
         given = self._workflow.config_settings
@@ -148,6 +160,8 @@ class Session:
                 self._lock(planner.results)
                 planner.open_store()
                 atexit.register(self._on_exit)
+                if self._runs_own_processes:
+                    take_over_local(self._find, self._local)
         settled = zip(written.runs.values(), experiment.runs.values(), strict=True)
         if self._on_slurm and any(
             (run.resources.device, now.resources.device) == ("auto", "cpu") for run, now in settled
@@ -214,11 +228,19 @@ class Session:
                     require_admission(plan.to_train(planner.experiment))
                 if not self._only_looks:
                     planner.freeze(plan, self._python)
+                    self._warm_up(plan)
+                    put_on_board(planner, plan, self._only)
             self._actions |= {action.id: action for action in (*plan.actions, *plan.done)}
             for action in plan.actions:
                 planner.receipt(action).unlink(missing_ok=True)  # the store lacks what it vouches for
             self._announce(plan)
         return self._plan
+
+    def _warm_up(self, plan: Plan) -> None:
+        if self._runs_own_processes and not self._on_slurm:
+            on_cpus = all(run.resources.device == "cpu" for run in self._planner.experiment.runs.values())
+            stages = {action.stage for action in plan.actions} if plan.decided else STAGES
+            self._local.warm_up(self._planner.snapshot.folder, stages, on_cpus=on_cpus)
 
     def _announce(self, plan: Plan) -> None:
         if self._only_looks and not plan.is_final:
@@ -234,6 +256,9 @@ class Session:
                 self._announced.add(notice)
                 notify(notice)
 
+    def _find(self, stage: str, wildcards: Any) -> tuple[Planner, Action]:
+        return self._planner, self._action(stage, wildcards)
+
     def _action(self, stage: str, wildcards: Any) -> Action:
         return self._actions[f"{stage}/{wildcards.key}"]
 
@@ -242,12 +267,14 @@ class Session:
 
     def _on_exit(self) -> None:
         planner = self._planner
+        self._local.close()
         if self._interrupted:
             self._stop_training()
             return
-        if not self._wants_report or (self._failed and not self._rescue_report()):
-            return
-        if (report := planner.experiment.results / "report.html").exists():
+        has_report = self._wants_report and (not self._failed or self._rescue_report())
+        if self._plan:
+            print_outcome(self._plan, self._only)
+        if has_report and (report := planner.experiment.results / "report.html").exists():
             print(f"Report: {report.absolute()}")
 
     def _rescue_report(self) -> bool:

@@ -6,20 +6,28 @@ import sys
 from pathlib import Path
 
 from training.launch.shell import importing_from
+from training.launch.warm import WarmProcess
 from training.run.spec import RunSpec
 from training.store.attempts import Job
+
+warm: WarmProcess | None = None
+"""If set, the supervisors of runs on the CPU are forked from it."""
 
 
 def submit(spec: RunSpec, run_file: Path) -> str:
     """The lock passes to the supervisor and its ranks, so the job is alive exactly while one of them is."""
+    words = ["training.launch.supervisor", str(run_file)]
+    environment = {"HF_HUB_OFFLINE": "1"} | importing_from(spec.code)
     with _lock_file(spec.job).open("a") as lock, (spec.job.folder / "supervisor.log").open("a") as log:
         fcntl.flock(lock, fcntl.LOCK_EX)
+        if warm and spec.settings.resources.device == "cpu" and (job := warm.start(words, environment, log, lock=lock)):
+            return str(job.pid)
         supervisor = subprocess.Popen(
-            [sys.executable, "-P", "-m", "training.launch.supervisor", run_file],
+            [sys.executable, "-P", "-m", *words],
             stdin=subprocess.DEVNULL,
             stdout=log,
             stderr=log,
-            env=importing_from(spec.code),
+            env=environment,
             pass_fds=[lock.fileno()],
             start_new_session=True,
         )

@@ -4,6 +4,8 @@ import os
 import shlex
 from pathlib import Path
 
+QUIET_LIBRARIES = {"HF_HUB_DISABLE_PROGRESS_BARS": "1", "TRANSFORMERS_VERBOSITY": "error"}
+
 
 def import_from(snapshot: Path) -> str:
     """As a line of a script."""

@@ -2,7 +2,6 @@
 
 import os
 import time
-from datetime import timedelta
 from pathlib import Path
 
 from filelock import FileLock
@@ -19,6 +18,7 @@ from training.run.spikes import described
 from training.store.attempts import Job
 from training.store.store import Store
 from training.store.trajectory import Trajectory
+from training.terminal.board import BOARD
 
 OWNER_VARIABLE = "SAMERUN_OWNER"
 
@@ -40,6 +40,7 @@ class Waiter:
         self._followed = run_file.with_suffix(f".followed-to-{self._spec.goal}")
         self._losses: list[int] = []
         self._said: set[str] = set()
+        self._state = "none"
         self._started = self._next_look = self._next_report = time.monotonic()
 
     @property
@@ -56,10 +57,13 @@ class Waiter:
             self._report()
             if diverged := self._spec.divergence():
                 notify(f"{self._spec.name} diverged: the loss or its gradient was not finite at step {diverged.step}")
+            if diverged or self._step == self._spec.goal:
+                state = "diverged" if diverged else "finished" if self._step == self._way.steps else "pending"
+                BOARD.update(self._spec.name, state=state, message=None, eta_seconds=None)
             return True
         self._ensure_job()
         if now >= self._next_report:
-            self._next_report = now + min(3 + (now - self._started) / 20, 60)
+            self._next_report = now + min(1 + (now - self._started) / 20, 10 if BOARD.is_live else 60)
             self._report()
         return False
 
@@ -107,7 +111,7 @@ class Waiter:
             if again and (standing.state != "none" or self._job.stop_request.exists()):
                 self._require_accident(standing.state)
             if obstacle := self._obstacle():
-                self._say(obstacle)
+                BOARD.waits(self._spec.name, "waiting", obstacle)
             elif PACING.allows:
                 if again and standing.state != "none" and standing.slurm_state != "PREEMPTED":
                     self._losses.append(self._way.resume_step())
@@ -115,6 +119,7 @@ class Waiter:
 
     def _follows(self, standing: Standing) -> bool:
         """Whether there is a job to wait for."""
+        self._state = standing.state
         if not standing.is_alive:
             return False
         submission = self._job.submission
@@ -126,7 +131,9 @@ class Waiter:
             cancel(submission, "--state=PENDING")
             raise UserError(f"resources: {job} of run {self._spec.name} can never start: {standing.detail}")
         if standing.detail:
-            self._say(f"{job}: {standing.detail}")
+            BOARD.waits(self._spec.name, standing.state, f"{job}: {standing.detail}")
+        elif standing.state != "running":
+            BOARD.update(self._spec.name, state=standing.state, message=None)
         return True
 
     def _submit(self, *, again: bool) -> None:
@@ -134,10 +141,10 @@ class Waiter:
             job_id = jobs.submit(self._spec, self._run_file, self._launcher, again=again, activation=self._activation)
         except TryLater as obstacle:
             PACING.note(accepted=False)
-            self._say(str(obstacle))
+            BOARD.waits(self._spec.name, "waiting", str(obstacle))
         else:
             PACING.note(accepted=True)
-            self._say(f"started job {job_id}; its logs go to {self._job.folder}")
+            self._say(f"started job {job_id}")
         self._followed.touch()
 
     def _require_accident(self, state: str) -> None:
@@ -178,12 +185,11 @@ class Waiter:
                 self._say(f"attempt {int(attempt.folder.name)} ended: {ending['reason']}", remember=True)
         for number, note in enumerate(self._way.rollbacks if attempts else (), 1):
             self._say(f"rollback {number}: {described(note)}; `samerun inspect` shows why", remember=True)
-        if attempts and (progress := attempts[-1].note("progress")):
-            left = (
-                "" if progress["eta_seconds"] is None else f"  {timedelta(seconds=round(progress['eta_seconds']))} left"
-            )
-            speed = f"{progress['tokens_per_second']:,.0f} tokens/s"
-            self._say(f"step {progress['step']}/{self._way.steps}  loss {progress['loss']:.4f}  {speed}{left}")
+        progress = attempts[-1].note("progress") if attempts else None
+        if self._state == "running":
+            BOARD.update(self._spec.name, state="running" if progress else "starting", message=None)
+        if progress:
+            BOARD.progress(self._spec.name, self._way.steps, progress)
 
     def _say(self, message: str, *, remember: bool = False) -> None:
         """Each message once. With `remember`, once among all waiters of this call."""

@@ -1,13 +1,15 @@
-"""One thread that waits for all of a call's Slurm jobs."""
+"""One thread that waits for all of a call's training jobs and Slurm jobs."""
 
 import threading
+import time
 from collections.abc import Callable
 from contextlib import suppress
 from typing import Protocol
 
 from training.launch.slurm.queue import QUEUE
 
-ROUND_SECONDS = 0.5  # a round reads files; the queue decides how often Slurm is asked
+# With many runs a round is real work, and a longer rest leaves the core to them.
+REST_PER_WORK, LONGEST_REST_SECONDS = 10, 2
 
 
 class Awaited(Protocol):
@@ -18,7 +20,9 @@ class Awaited(Protocol):
 
 
 class Watcher:
-    def __init__(self) -> None:
+    def __init__(self, round_seconds: float) -> None:
+        """A round reads files. The queue decides how often Slurm is asked."""
+        self._round_seconds = round_seconds
         QUEUE.backs_off = True
         self._waits: dict[Awaited, Callable[[Exception | None], None]] = {}
         self._closed = threading.Event()
@@ -36,7 +40,9 @@ class Watcher:
             self._waits.popitem()[0].cancel()
 
     def _watch(self) -> None:
-        while not self._closed.wait(ROUND_SECONDS):
+        work = 0.0
+        while not self._closed.wait(max(self._round_seconds, min(REST_PER_WORK * work, LONGEST_REST_SECONDS))):
+            before = time.thread_time()
             for awaited in list(self._waits):
                 try:
                     is_over, error = not self._closed.is_set() and awaited.poll(), None
@@ -45,3 +51,4 @@ class Watcher:
                 if is_over:
                     with suppress(OSError):  # such as a terminal that is gone
                         self._waits.pop(awaited)(error)
+            work = time.thread_time() - before

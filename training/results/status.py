@@ -14,12 +14,14 @@ def run_status(run: Inventory) -> dict[str, Any]:
     state, message = _state(run)
     status = {"run": spec.name, "state": state, "step": way.start, "steps": way.steps}
     status |= {"job_id": job.submission.get("job_id"), "loss": None, "eta_seconds": None, "message": message}
+    losses = run.validation_losses
+    status |= {"validation_loss": losses[max(losses)] if losses else None, "tokens_per_second": None}
     if committed := head and (head if state == "finished" or head.diverged else way.resume_checkpoint()):
         parent = link.parent if (link := committed.link) else None
         rows = parse_rows(METRICS, committed.table(METRICS, parent.step if parent else 0) or b"")
         status |= {"step": committed.step, "loss": float(rows[-1]["loss"]) if rows else None}
     if state == "running" and (attempts := job.attempts()) and (progress := attempts[-1].note("progress")):
-        status |= {key: progress[key] for key in ("step", "loss", "eta_seconds")}
+        status |= {key: progress[key] for key in ("step", "loss", "eta_seconds", "tokens_per_second")}
     return status
 
 

@@ -13,6 +13,7 @@ from training.run.side_jobs import Needs
 from training.settings.resources import Resources, SideJob, minutes_of
 from training.store.attempts import Job
 from training.store.files import write_text
+from training.terminal.board import BOARD
 
 _CUT_SHORT = ("PREEMPTED", "NODE_FAIL", "BOOT_FAIL")
 MAX_SUBMISSIONS = 30
@@ -123,8 +124,7 @@ class SideJobWaiter:
         """Passes on what the job had to say to the user."""
         for log in sorted(self._job.folder.glob("*.log")):
             for line in log.read_text(encoding="utf-8", errors="replace").splitlines():
-                if line.startswith("samerun: "):
-                    notify(line.removeprefix("samerun: "))
+                BOARD.relay(line)
         return True
 
     def _say(self, message: str) -> None:

@@ -1,0 +1,101 @@
+"""An action as a process of this machine, with a log of its own."""
+
+import os
+import signal
+import subprocess
+import threading
+from collections.abc import Collection
+from contextlib import suppress
+from pathlib import Path
+from typing import IO
+
+from training.errors import UserError
+from training.launch import local
+from training.launch.shell import QUIET_LIBRARIES, importing_from
+from training.launch.warm import ONE_THREAD, Forked, WarmProcess
+from training.terminal.board import BOARD
+
+# The stages that share a warm process, and what it imports for them. The others start in a fraction of a second.
+MODEL_STAGES = ("load_tokenizer", "check", "train", "evaluate", "export")
+MODEL_MODULES = (
+    "training.trainer.start",
+    "training.launch.restarts",
+    "training.evaluation.checkpoint",
+    "training.stages.evaluate",
+    "training.stages.export",
+    "transformers.generation.utils",
+)
+RESULT_STAGES = ("publish", "publish_run", "plots", "report")
+RESULT_MODULES = ("training.results.figures", "matplotlib.backends.backend_pdf", "matplotlib.backends.backend_svg")
+
+
+class LocalActions:
+    def __init__(self) -> None:
+        self._warm: dict[str, WarmProcess] = {}
+        self._interrupted = threading.Event()
+
+    def warm_up(self, snapshot: Path, stages: Collection[str], *, on_cpus: bool) -> None:
+        """Begins the imports for those of these stages that have slow ones, while other actions run."""
+        groups = {RESULT_STAGES: RESULT_MODULES, **({MODEL_STAGES: MODEL_MODULES} if on_cpus else {})}
+        for group, modules in groups.items():
+            if group[0] not in self._warm and any(stage in stages for stage in group):
+                self._warm |= dict.fromkeys(group, WarmProcess(modules, QUIET_LIBRARIES | importing_from(snapshot)))
+        local.warm = self._warm.get("train")
+
+    def run(self, label: str, script: Path, receipt: Path, snapshot: Path, threads: int, scratch: str | None) -> None:
+        """`script` is the frozen action. Raises a UserError that names the cause if the action fails."""
+        environment = dict.fromkeys(ONE_THREAD, str(threads)) | ({"TMPDIR": scratch} if scratch else {})
+        log = script.with_suffix(".log")
+        with log.open("w") as output, log.open(encoding="utf-8", errors="replace") as written:
+            stage, arguments = script.parent.name, script.with_suffix(".json")
+            process: Forked | subprocess.Popen | None = None
+            if threads == 1 and (warm := self._warm.get(stage)):
+                words = ["training.actions", stage, str(arguments), str(receipt)]
+                process = warm.start(words, QUIET_LIBRARIES | importing_from(snapshot) | environment, output)
+            process = process or subprocess.Popen(
+                ["bash", script, receipt],
+                stdin=subprocess.DEVNULL,
+                stdout=output,
+                stderr=output,
+                env=os.environ | environment,
+            )
+            status = self._follow(process, written)
+        if status and self._interrupted.is_set():
+            raise KeyboardInterrupt
+        if status:
+            raise UserError(_cause(label, script, status))
+
+    def interrupt(self) -> None:
+        self._interrupted.set()
+
+    def close(self) -> None:
+        for warm in set(self._warm.values()):
+            warm.close()
+
+    def _follow(self, process: Forked | subprocess.Popen, log: IO[str]) -> int:
+        """Passes on what the action has to say to the user, until it ends."""
+        status, unfinished_line, is_told = None, "", False
+        while status is None:
+            with suppress(subprocess.TimeoutExpired):
+                status = process.wait(0.3)
+            *lines, unfinished_line = (unfinished_line + log.read()).split("\n")
+            for line in lines:
+                BOARD.relay(line)
+            if status is None and self._interrupted.is_set() and not is_told:  # it may have started after the Ctrl-C
+                is_told = True
+                process.send_signal(signal.SIGINT)
+        if status in (128 + signal.SIGINT, -signal.SIGINT):
+            self._interrupted.wait(1)  # the action can be quicker to notice a Ctrl-C than this process
+        return status
+
+
+def _cause(label: str, script: Path, status: int) -> str:
+    if (mistake := script.with_suffix(".error")).exists():
+        return mistake.read_text(encoding="utf-8")
+    log = script.with_suffix(".log")
+    if status < 0:
+        cause = f"it got {signal.Signals(-status).name}" + ", perhaps for lack of memory" * (-status == signal.SIGKILL)
+    else:
+        last_line = log.read_text(encoding="utf-8", errors="replace").strip().rpartition("\n")[2]
+        cause = last_line.removeprefix("samerun: error: ") or f"exit status {status}"
+    return f"could not {label}: {cause}. Log: {log}"

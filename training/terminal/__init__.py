@@ -1,0 +1,1 @@
+"""What the user sees while runs train: a table of the runs, live or as plain lines."""

@@ -1,0 +1,79 @@
+"""What one call knows of its runs and jobs. A live display reads it; without one, it prints a line now and then."""
+
+import re
+import threading
+import time
+from typing import Any
+
+from training.errors import notify
+from training.terminal.table import Status, cell
+
+PREFIX = "samerun: "
+VALIDATION = re.compile(r"(?P<run>.+): validation loss at step (?P<step>\d+): (?P<loss>[\d.]+|nan|inf)")
+# A run gets a line when it enters the next of its parts, and one that takes long also gets a line every five minutes.
+PARTS_OF_ALL_RUNS, FEWEST_PARTS, LONGEST_SILENCE_SECONDS = 8, 2, 300
+
+
+class Board:
+    def __init__(self) -> None:
+        self.runs: dict[str, Status] = {}
+        self.jobs: dict[int, str] = {}
+        """The labels of the jobs beside training that run now."""
+        self.is_live = self.is_verbose = False
+        self._said: set[str] = set()
+        self._last_lines: dict[tuple[str, str], tuple[int, float]] = {}
+        self._lock = threading.Lock()
+
+    def update(self, run: str, /, **values: Any) -> Status:
+        self.runs[run] = status = self.runs.get(run, {"run": run, "state": "pending"}) | values
+        return status
+
+    def say(self, message: str) -> None:
+        """Once, although several jobs may have found the same."""
+        with self._lock:
+            if message not in self._said:
+                self._said.add(message)
+                notify(message)
+
+    def waits(self, run: str, state: str, why: str) -> None:
+        self.update(run, state=state, message=why)
+        if not self.is_live:
+            self.say(f"{run}: {why}")
+
+    def progress(self, run: str, steps: int, progress: dict[str, Any]) -> None:
+        """`progress` is an attempt's note of that name."""
+        figures = {key: progress[key] for key in ("step", "loss", "tokens_per_second", "eta_seconds")}
+        status = self.update(run, steps=steps, **figures)
+        if self._is_due(run, "training", status["step"]):
+            left = f"  {cell(status, 'eta_seconds')} left" if status["eta_seconds"] else ""
+            speed = f"{cell(status, 'tokens_per_second')} tokens/s"
+            self.say(f"{run}: step {status['step']}/{steps}  loss {cell(status, 'loss')}  {speed}{left}")
+
+    def relay(self, line: str) -> None:
+        """Takes a line of a job's log. Its error is left to whoever sees the job fail."""
+        message = line.removeprefix(PREFIX)
+        if (found := VALIDATION.fullmatch(message)) and found["run"] in self.runs:
+            run, step = found["run"], int(found["step"])
+            if step >= self.runs[run].get("validation_step", 0):
+                self.update(run, validation_step=step, validation_loss=float(found["loss"]))
+            if self._is_due(run, "validation", step):
+                self.say(message)
+        elif line.startswith(PREFIX):
+            if not message.startswith("error: "):
+                self.say(message)
+        elif self.is_verbose:
+            notify(line)
+
+    def _is_due(self, run: str, topic: str, step: int) -> bool:
+        if self.is_live or self.is_verbose:
+            return self.is_verbose
+        parts = max(FEWEST_PARTS, PARTS_OF_ALL_RUNS // len(self.runs))
+        part, now = step * parts // max(1, self.runs[run].get("steps") or step), time.monotonic()
+        last_part, last_time = self._last_lines.get((run, topic), (None, now))
+        if part == last_part and now - last_time < LONGEST_SILENCE_SECONDS:
+            return False
+        self._last_lines[run, topic] = part, now
+        return True
+
+
+BOARD = Board()
