@@ -1,18 +1,10 @@
 """Spares the training jobs that tests start without Snakemake their import of torch and transformers."""
 
 import os
+from pathlib import Path
 
 from training.launch.shell import QUIET_LIBRARIES
 from training.launch.warm import WarmProcess
-
-# Nothing of samerun, since each job imports that from its own snapshot.
-LIBRARIES = (
-    "torch.distributed.checkpoint",
-    "torch.distributed.fsdp",
-    "transformers.modeling_utils",
-    "transformers.generation.utils",
-    "transformers.models.auto.modeling_auto",
-)
 
 
 class SharedWarmProcess:
@@ -24,7 +16,9 @@ class SharedWarmProcess:
     def start(self, *arguments, **keywords):
         if os.getenv("PYTHONPATH") != self._environment.get("PYTHONPATH"):  # it may hold a fault or a stand-in
             return None
-        self._process = self._process or WarmProcess(LIBRARIES, QUIET_LIBRARIES | self._environment)
+        if not self._process:
+            environment = QUIET_LIBRARIES | self._environment | {"PYTHONPATH": str(Path(__file__).parents[2])}
+            self._process = WarmProcess(["tests.support.slow_imports"], environment)
         return self._process.start(*arguments, **keywords)
 
     def close(self):
