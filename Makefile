@@ -22,6 +22,7 @@ lint: $(VENV)/.dev
 	mypy
 
 bench: $(VENV)/.dev
+	python -m benchmarks.first_run
 	python -m benchmarks.speed
 	python -m benchmarks.overheads
 	python -m benchmarks.memory

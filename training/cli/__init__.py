@@ -2,6 +2,9 @@
 
 import argparse
 import importlib
+import os
+import signal
+import sys
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -39,7 +42,13 @@ def _parser() -> argparse.ArgumentParser:
     add("doctor", "try out the cluster with one short job", runs=False).add_argument(
         "run", nargs="?", metavar="RUN", help="whose resources to ask for; default: the first"
     )
-    add("status", "show where each run stands").add_argument("--json", action="store_true")
+    form = add("status", "show where each run stands").add_mutually_exclusive_group()
+    form.add_argument("--json", action="store_true")
+    form.add_argument("--watch", action="store_true", help="keep it up to date until all runs have ended")
+    logs = add("logs", "show the log of a run's latest attempt", runs=False)
+    logs.add_argument("run", nargs="?", metavar="RUN", help="needed if there are several")
+    logs.add_argument("-f", "--follow", action="store_true", help="go on, through restarts, until the job has ended")
+    logs.add_argument("--rank", type=int, metavar="N", help="default: rank 0, and the rank that failed first")
     add("stop", "save and stop training").add_argument(
         "--outdated", action="store_true", help="only jobs whose settings or code have since changed"
     )
@@ -84,9 +93,15 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def main(words: Sequence[str] | None = None) -> None:
-    arguments = _parser().parse_args(words)
-    with plain_errors():
+    try:
         try:
-            importlib.import_module(f"training.cli.{arguments.command}").main(arguments)
-        except KeyboardInterrupt:
-            raise SystemExit(130) from None
+            arguments = _parser().parse_args(words)
+            with plain_errors():
+                importlib.import_module(f"training.cli.{arguments.command}").main(arguments)
+        finally:
+            print(end="", flush=True)  # at Python's exit, it would be too late to catch a closed pipe
+    except KeyboardInterrupt:
+        raise SystemExit(128 + signal.SIGINT) from None
+    except BrokenPipeError:  # whoever reads the output, such as `head`, has had enough
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        raise SystemExit(128 + signal.SIGPIPE) from None

@@ -9,6 +9,7 @@ from training.plan.plan import Planner
 from training.run.spec import RunSpec
 from training.settings.experiment import Experiment, load_experiment
 from training.settings.overrides import parse_overrides
+from training.terminal.table import aligned
 
 
 def read_experiment(arguments: Namespace, site: Path | None = None) -> Experiment:
@@ -34,6 +35,4 @@ def chosen_specs(planner: Planner, names: list[str]) -> list[RunSpec]:
 
 
 def print_table(rows: list[list[str]]) -> None:
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    for cells in rows:
-        print("  ".join(cell.ljust(width) for cell, width in zip(cells, widths, strict=True)).rstrip())
+    print(*aligned(rows), sep="\n")

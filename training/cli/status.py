@@ -2,48 +2,84 @@
 
 import json
 import math
+import time
 from argparse import Namespace
-from datetime import timedelta
-from typing import Any
+from collections.abc import Iterator
 
-from training.cli.common import chosen_names, open_planner, print_table
-from training.errors import notify
+from training.cli.common import chosen_names, open_planner
 from training.launch.jobs import outdated_jobs
+from training.launch.slurm.queue import QUEUE
+from training.plan.plan import Planner
 from training.results.status import run_status
+from training.terminal.board import BOARD
+from training.terminal.table import COLUMNS, Status, run_table
 
-COLUMNS = ("run", "state", "step", "steps", "job_id", "loss", "eta_seconds")
+ENDED = ("finished", "diverged", "halved", "failed", "stopped")
+SHORTEST_PAUSE_SECONDS, LONGEST_SILENCE_SECONDS = 2, 300
 
 
 def main(arguments: Namespace) -> None:
+    if arguments.watch:
+        _watch(arguments)
     planner = open_planner(arguments)
-    runs = {run.spec.name: run for run in planner.current_runs()}
-    rows = []
-    for name in chosen_names(planner, arguments.runs):
-        unplanned: dict[str, Any] = {
-            "run": name,
-            "state": "pending",
-            "step": 0,
-            "steps": planner.experiment.runs[name].train.steps,
-        }
-        row = dict.fromkeys((*COLUMNS, "message")) | (run_status(runs[name]) if name in runs else unplanned)
-        rows.append(row | ({} if math.isfinite(row["loss"] or 0) else {"loss": None}))  # JSON has no NaN
-    specs = [run.spec for run in runs.values()]
-    for notice in outdated_jobs(planner.store, planner.member.id, planner.results, specs, planner.launcher):
-        notify(notice)
+    runs = _look(planner, arguments.runs)
     if arguments.json:
-        print(json.dumps(rows, indent=1))
+        print(json.dumps(runs, indent=1))
         return
-    print_table([[*COLUMNS[:-1], "time left"], *([_cell(key, row[key]) for key in COLUMNS] for row in rows)])
-    for row in rows:
-        if row["message"]:
-            print(f"{row['run']}: {row['message']}")
+    _print(runs)
     if (report := planner.results / "report.html").exists():
         print(f"Report: {report}")
 
 
-def _cell(key: str, value: Any) -> str:
-    if value is None:
-        return "-"
-    if key == "eta_seconds":
-        return str(timedelta(seconds=round(value)))
-    return f"{value:.4f}" if key == "loss" else str(value)
+def _look(planner: Planner, names: list[str]) -> list[Status]:
+    stored = {run.spec.name: run for run in planner.current_runs()}
+    runs = []
+    for name in chosen_names(planner, names):
+        unplanned = {"run": name, "state": "pending", "step": 0, "steps": planner.experiment.runs[name].train.steps}
+        run: Status = dict.fromkeys((*COLUMNS, "message")) | (run_status(stored[name]) if name in stored else unplanned)
+        runs.append(run | {key: None for key in ("loss", "validation_loss") if not math.isfinite(run[key] or 0)})
+    specs = [run.spec for run in stored.values()]
+    for notice in outdated_jobs(planner.store, planner.member.id, planner.results, specs, planner.launcher):
+        BOARD.say(notice)
+    return runs
+
+
+def _print(runs: list[Status]) -> None:
+    messages = [f"{run['run']}: {run['message']}" for run in runs if run["message"]]
+    print(*run_table(runs, list(COLUMNS)), *messages, sep="\n", flush=True)
+
+
+def _watch(arguments: Namespace) -> None:
+    """Returns when all runs have ended."""
+    from rich.console import Console
+
+    from training.terminal.live import can_redraw, live_table
+
+    shown: list[Status] = []
+    if can_redraw(console := Console(soft_wrap=True)):
+        with live_table(console, lambda: shown):
+            for runs in _looks(arguments):
+                shown = runs
+        return
+    printed_at = 0.0
+    for runs in _looks(arguments):
+        if _states(runs) != _states(shown) or time.monotonic() - printed_at > LONGEST_SILENCE_SECONDS:
+            shown, printed_at = runs, time.monotonic()
+            _print(runs)
+            print(flush=True)
+
+
+def _looks(arguments: Namespace) -> Iterator[list[Status]]:
+    QUEUE.backs_off = True
+    while True:
+        before = time.process_time()
+        runs = _look(open_planner(arguments), arguments.runs)
+        if all(run["state"] in ENDED for run in runs):
+            return
+        yield runs
+        # With a large sweep, a look is real work for the login node.
+        time.sleep(max(SHORTEST_PAUSE_SECONDS, 10 * (time.process_time() - before)))
+
+
+def _states(runs: list[Status]) -> list[tuple[str, str | None]]:
+    return [(run["state"], run["message"]) for run in runs]

@@ -93,7 +93,7 @@ def _fork_on_request() -> list[int]:
     """Returns in each new process, with the files that came with its request."""
     requests = socket.socket(fileno=os.dup(0))
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
-    signal.signal(signal.SIGCHLD, signal.SIG_IGN)
+    signal.signal(signal.SIGCHLD, _reap)
     while files := socket.recv_fds(requests, 1, 3)[1]:
         if not os.fork():
             requests.close()
@@ -102,6 +102,13 @@ def _fork_on_request() -> list[int]:
         for file in files:
             os.close(file)
     os._exit(0)
+
+
+def _reap(*_: object) -> None:
+    """Ignoring the signal would do as well, but then `time` would not count what the jobs have used."""
+    with contextlib.suppress(ChildProcessError):
+        while os.waitpid(-1, os.WNOHANG)[0]:
+            pass
 
 
 def _run_job(channel_file: int, log: int, lock: int | None = None) -> None:

@@ -1,0 +1,98 @@
+"""`make run` after the install, beside the same in the first release, which is taken from git history.
+
+python -m benchmarks.first_run [--rounds 2]
+
+Wall times mean something only on a machine that does nothing else. CPU times include the detached training job.
+"""
+
+import argparse
+import contextlib
+import ctypes
+import io
+import json
+import os
+import resource
+import shutil
+import statistics
+import subprocess
+import sys
+import tarfile
+import tempfile
+import time
+from pathlib import Path
+from typing import NamedTuple
+
+REPOSITORY = Path(__file__).parents[1]
+RELEASE = "2175d0d"
+PR_SET_CHILD_SUBREAPER = 36  # from linux/prctl.h
+
+
+class Lap(NamedTuple):
+    wall: float
+    cpu: float
+    lines: int
+    weights: str
+
+
+def unpack_release(folder: Path) -> None:
+    archive = subprocess.check_output(["git", "archive", RELEASE], cwd=REPOSITORY)
+    with tarfile.open(fileobj=io.BytesIO(archive)) as files:
+        files.extractall(folder, filter="data")
+
+
+def copy_working_tree(folder: Path) -> None:
+    listing = ["git", "ls-files", "-z", "--cached", "--others", "--exclude-standard"]
+    for name in subprocess.check_output(listing, cwd=REPOSITORY, text=True).split("\0")[:-1]:
+        if os.path.lexists(REPOSITORY / name):
+            (folder / name).parent.mkdir(parents=True, exist_ok=True)
+            shutil.copy(REPOSITORY / name, folder / name, follow_symlinks=False)
+
+
+def make_run(checkout: Path) -> Lap:
+    """This process's environment counts as the install."""
+    command = ["make", "run", f"VENV={sys.prefix}", "--old-file=env"]
+    started, cpu_before = time.perf_counter(), _cpu_of_children()
+    call = subprocess.run(
+        command,
+        cwd=checkout,
+        env=os.environ | {"PYTHONPATH": str(checkout)},
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        text=True,
+    )
+    wall = time.perf_counter() - started
+    if call.returncode:
+        sys.exit(call.stdout)
+    with contextlib.suppress(ChildProcessError):
+        while True:
+            os.wait()
+    manifest = json.loads((checkout / "results/demo/runs/main/manifest.json").read_text())
+    return Lap(wall, _cpu_of_children() - cpu_before, len(call.stdout.splitlines()), manifest["weights_digest"])
+
+
+def _cpu_of_children() -> float:
+    return sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2])
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--rounds", type=int, default=2)
+    rounds = parser.parse_args().rounds
+    ctypes.CDLL(None).prctl(PR_SET_CHILD_SUBREAPER, 1)  # detached processes become children of this one
+    laps: dict[str, list[Lap]] = {"release": [], "now": []}
+    for _ in range(rounds):
+        for name, fill in {"release": unpack_release, "now": copy_working_tree}.items():
+            with tempfile.TemporaryDirectory() as folder:
+                fill(Path(folder))
+                laps[name].append(lap := make_run(Path(folder)))
+            print(f"{name:<8}{lap.wall:7.1f} s wall{lap.cpu:7.1f} s CPU{lap.lines:5} lines", flush=True)
+    if len({lap.weights for each in laps.values() for lap in each}) > 1:
+        sys.exit("the weights differ")
+    for figure in ("wall", "cpu"):
+        release, now = (statistics.median(getattr(lap, figure) for lap in each) for each in laps.values())
+        print(f"{figure} time, now over release: {now / release:.2f}")
+    print("The weights are the same.")
+
+
+if __name__ == "__main__":
+    main()
