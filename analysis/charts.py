@@ -1,15 +1,13 @@
-"""What is drawn. The static figures and the report render the same charts."""
+"""Which charts there are, and those that have the step on their x axis."""
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
-from typing import Any, Literal
 
-import numpy as np
 import pandas as pd
 
 from analysis import curves, study
-from analysis.results import Experiment, Run, last
-from analysis.text import is_number, setting_text
+from analysis.chart import Chart, Line, Section, Unrest
+from analysis.results import Experiment, Run
+from analysis.sweeps import sweep_charts
 
 TRAINING_CURVES = {
     "lr": ("learning_rate", "Learning rate"),
@@ -18,115 +16,148 @@ TRAINING_CURVES = {
     "mfu": ("mfu", "Model FLOPs utilisation"),
     "weight_norm": ("weight_norm", "Weight norm (L2)"),
 }
-
-
-@dataclass
-class Line:
-    label: str
-    runs: list[str]
-    """The runs it is made from. It has the colour of the first."""
-    curve: pd.Series
-    means: pd.Series | None = None
-    """For a noisy curve: its bucket means."""
-    spread: pd.Series | None = None
-    """For a mean over seeds: their standard deviation."""
-
-
-@dataclass
-class Chart:
-    name: str
-    section: Literal["loss", "training", "seeds", "sources", "tasks", "sweeps"]
-    title: str
-    lines: list[Line]
-    setting: str | None = None
-    """The swept setting on the x axis; None where that is the step."""
-    scale: Literal["linear", "log", "category"] = "linear"
-    ticks: list[Any] = field(default_factory=list)
-    tick_labels: list[str] = field(default_factory=list)
-    ceiling: bool = False
-    """Whether a diverged run leaves the frame at the top, instead of flattening the others."""
+EXPERT_CURVES = {
+    "balancing_loss": "Balancing loss",
+    "max_load": "Highest load of an expert",
+    "min_load": "Lowest load of an expert",
+}
+# What a validation source has beside the parts of the objective.
+SOURCE_METRICS = ("loss", "perplexity", "tokens", "bits_per_byte")
 
 
 def make_charts(experiment: Experiment) -> list[Chart]:
-    """Every chart for which there is something to draw."""
+    """Every chart of curves or of a sweep for which there is something to draw."""
     runs = experiment.runs
-    validation = {run.name: run.loss("validation") for run in runs}
     charts = [
-        Chart("loss", "loss", "Training loss", _per_step(runs, "loss")),
-        Chart("validation_loss", "loss", "Validation loss", _thinned(runs, validation)),
-        *(Chart(name, "training", title, _per_step(runs, metric)) for metric, (name, title) in TRAINING_CURVES.items()),
+        _per_step("loss", "loss", "Training loss", runs, "loss"),
+        _with_averaged("validation_loss", "loss", "Validation loss", runs, _overall),
+        *(_per_step(name, "training", title, runs, metric) for metric, (name, title) in TRAINING_CURVES.items()),
+        *_objective(runs),
+        *_monitored(runs),
         _over_seeds("seeds_loss", "Training loss", runs, lambda run: run.means["loss"]),
-        _over_seeds("seeds_validation_loss", "Validation loss", runs, lambda run: validation[run.name]),
-        *_per_source(runs),
-        *_against_settings(experiment, validation),
+        _over_seeds("seeds_validation_loss", "Validation loss", runs, lambda run: run.validation),
+        *_sources(runs),
+        *_tasks(runs),
+        *sweep_charts(experiment),
     ]
     for chart in charts:
         chart.lines = [line for line in chart.lines if len(line.curve)]
-        chart.ceiling = chart.section in ("loss", "sources") or chart.name.endswith("_norm")
     return [chart for chart in charts if chart.lines]
 
 
-def _per_step(runs: list[Run], metric: str) -> list[Line]:
-    return [Line(run.name, [run.name], run.curves[metric], run.means.get(metric)) for run in runs]
+def _unrest(run: Run, metric: str = "") -> Unrest:
+    if run.is_broken and metric not in ("tokens_per_second", "mfu"):
+        return Unrest.BROKEN
+    return Unrest.SPIKED if run.spiked and metric in ("loss", "grad_norm") else Unrest.CALM
 
 
-def _thinned(runs: list[Run], by_run: dict[str, pd.Series], share: float = 0.5) -> list[Line]:
-    return [
-        Line(run.name, [run.name], curves.extremes(by_run[run.name].sort_index(), int(run.buckets * share)))
+def _line(run: Run, curve: pd.Series, share: float = 0.5) -> Line:
+    """`share` is that of the run's buckets which it may use."""
+    thinned = curves.extremes(curve.sort_index(), int(run.buckets * share))
+    return Line(run.name, [run.name], thinned, unrest=_unrest(run))
+
+
+def _per_step(name: str, section: Section, title: str, runs: list[Run], metric: str) -> Chart:
+    lines = [
+        Line(run.name, [run.name], run.curves[metric], run.means.get(metric), unrest=_unrest(run, metric))
         for run in runs
-        if run.name in by_run
+        if metric in run.curves
     ]
+    abandoned = [
+        Line(
+            f"{run.name}, abandoned by rollback {number}",
+            [run.name],
+            curves.extremes(steps[metric], run.buckets // 10),
+            style="dotted",
+            unrest=Unrest.NEVER_SETS_THE_TOP,
+        )
+        for run in runs
+        for number, steps in run.abandoned.items()
+        if metric in steps
+    ]
+    return Chart(name, section, title, lines + abandoned, note="dotted: abandoned by a rollback" * bool(abandoned))
+
+
+def _with_averaged(
+    name: str, section: Section, title: str, runs: list[Run], curve: Callable[[Run, str], pd.Series]
+) -> Chart:
+    """The loss of the weights as trained, and that of their moving average."""
+    share = 0.5 if section == "loss" else 0.1
+    averaged = [line for run in runs if len((line := _line(run, curve(run, "ema_loss"), share)).curve)]
+    for line in averaged:
+        line.label, line.style = f"{line.label}, averaged weights", "dashed"
+    lines = [_line(run, curve(run, "loss"), share) for run in runs]
+    return Chart(name, section, title, lines + averaged, note="dashed: averaged weights" * bool(averaged))
+
+
+def _overall(run: Run, metric: str) -> pd.Series:
+    return run.loss("validation", metric)
+
+
+def _objective(runs: list[Run]) -> Iterator[Chart]:
+    for number, part in enumerate(dict.fromkeys(part for run in runs for part in run.parts)):
+        yield _per_step(f"part_{number}", "objective", f"Training {part}", runs, part)
+    measured = dict.fromkeys(metric for _, metric in _validated(runs, of_tasks=False))
+    parts = [metric for metric in measured if metric not in SOURCE_METRICS and not metric.startswith("ema_")]
+    for number, part in enumerate(parts):
+        lines = [_line(run, _overall(run, part), 0.1) for run in runs]
+        yield Chart(f"validation_part_{number}", "objective", f"Validation {part}", lines)
+
+
+def _monitored(runs: list[Run]) -> Iterator[Chart]:
+    for number, probe in enumerate(dict.fromkeys(probe for run in runs for probe in run.probes)):
+        lines = [_line(run, run.probes[probe]) for run in runs if probe in run.probes]
+        yield Chart(f"probe_{number}", "probes", probe, lines)
+    for column, title in EXPERT_CURVES.items():
+        yield Chart(column, "experts", title, [_line(run, run.experts[column]) for run in runs])
 
 
 def _over_seeds(name: str, title: str, runs: list[Run], curve: Callable[[Run], pd.Series]) -> Chart:
     lines = []
     for label, group in study.seed_groups(runs).items():
-        group = [run for run in group if run.state != "diverged"]
-        mean, spread = curves.mean_and_spread([curves.means(curve(run), 2 * run.buckets) for run in group])
-        lines.append(Line(label, [run.name for run in group], mean, spread=spread))
+        if group := [run for run in group if not run.is_broken]:
+            mean, spread = curves.mean_and_spread([curves.means(curve(run), 2 * run.buckets) for run in group])
+            unrest = max(_unrest(run, name.removeprefix("seeds_")) for run in group)
+            lines.append(Line(label, [run.name for run in group], mean, spread=spread, unrest=unrest))
     return Chart(name, "seeds", title, lines)
 
 
-def _per_source(runs: list[Run]) -> Iterator[Chart]:
-    """The loss of each validation source, if there are several, and each score of each task."""
-    found: dict[tuple[str, str], dict[str, pd.Series]] = {}
+def _validated(runs: list[Run], *, of_tasks: bool) -> list[tuple[str, str]]:
+    """Pairs of source and metric. A task is a source without a `loss`."""
+    tables = (run.evaluations[run.evaluations.split == "validation"] for run in runs)
+    pairs = dict.fromkeys(pair for rows in tables for pair in zip(rows.source, rows.metric, strict=True))
+    return [(source, metric) for source, metric in pairs if ((source, "loss") not in pairs) == of_tasks]
+
+
+def _by_source(runs: list[Run]) -> Callable[[Run, str, str], pd.Series]:
+    """Looks up a run's validation curve by source and metric. It is empty if the run has none."""
+    found = {}
     for run in runs:
         rows = run.evaluations[run.evaluations.split == "validation"].set_index("step")
-        for (source, metric), values in rows.groupby(["source", "metric"], sort=False).value:
-            found.setdefault((source, metric), {})[run.name] = values
-    sources = {source for source, metric in found if metric == "loss"}
-    for number, ((source, metric), by_run) in enumerate(found.items()):
-        if metric == "loss" and len(sources) > 1:
-            yield Chart(f"source_{number}", "sources", f"{source}: loss", _thinned(runs, by_run, 0.1))
-        elif source not in sources and "_stderr" not in metric:
-            yield Chart(f"task_{number}", "tasks", f"{source}: {metric}", _thinned(runs, by_run, 0.1))
+        found[run.name] = dict(iter(rows.groupby(["source", "metric"]).value))
+    return lambda run, source, metric: found[run.name].get((source, metric), pd.Series(dtype=float))
 
 
-def _against_settings(experiment: Experiment, validation: dict[str, pd.Series]) -> Iterator[Chart]:
-    """The final loss of finished runs against each swept setting: a line per combination of the other settings."""
-    finished = [run for run in experiment.runs if run.state == "finished"]
-    validated = all(len(validation[run.name]) for run in finished)
-    final = {run.name: last(validation[run.name]) if validated else run.final_loss for run in finished}
-    finished = [run for run in finished if np.isfinite(final[run.name])]
-    title = f"Final {'validation' if validated else 'training'} loss"
-    for number, key in enumerate(experiment.swept):
-        values = {run.name: run.setting(key) for run in experiment.runs}
-        scale = "category" if key == "seed" else _scale(list(values.values()))
-        if scale == "category":
-            values = {name: setting_text(value) for name, value in values.items()}
-        lines = []
-        for group in study.alike_but_for(finished, key):
-            names = [run.name for run in group]
-            losses = pd.Series([final[name] for name in names], [values[name] for name in names])
-            by_value = losses.groupby(level=0, sort=scale != "category")
-            lines.append(Line(study.shared_name(group) or "all runs", names, by_value.mean(), spread=by_value.std()))
-        states = pd.Series([run.state for run in experiment.runs], list(values.values()))
-        ticks = list(dict.fromkeys(values.values()))
-        labels = [f"{tick} (diverged)" if (states.loc[[tick]] == "diverged").all() else str(tick) for tick in ticks]
-        yield Chart(f"sweep_{number}", "sweeps", title, lines, key, scale, ticks, labels)
+def _sources(runs: list[Run]) -> Iterator[Chart]:
+    sources = [source for source, metric in _validated(runs, of_tasks=False) if metric == "loss"]
+    if len(sources) < 2:
+        return
+    lookup = _by_source(runs)
+    for number, source in enumerate(sources):
+
+        def curve(run: Run, metric: str, source: str = source) -> pd.Series:
+            return lookup(run, source, metric)
+
+        yield _with_averaged(f"source_{number}", "sources", f"{source}: loss", runs, curve)
 
 
-def _scale(values: list[Any]) -> Literal["linear", "log", "category"]:
-    if not all(is_number(value) for value in values):
-        return "category"
-    return "log" if min(values) > 0 and max(values) >= 8 * min(values) else "linear"
+def _tasks(runs: list[Run]) -> Iterator[Chart]:
+    if not (scores := _validated(runs, of_tasks=True)):
+        return
+    lookup = _by_source(runs)
+    for number, (task, metric) in enumerate(score for score in scores if not score[1].endswith("_stderr")):
+        lines = [_line(run, lookup(run, task, metric), 0.1) for run in runs]
+        if error := (task, f"{metric}_stderr") in scores:
+            for run, line in zip(runs, lines, strict=True):
+                line.spread = lookup(run, task, f"{metric}_stderr").reindex(line.curve.index)
+        yield Chart(f"task_{number}", "tasks", f"{task}: {metric}", lines, note="± one standard error" * error)

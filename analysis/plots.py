@@ -1,23 +1,42 @@
 """summary.csv, and static figures sized for a column of a paper."""
 
 import math
+import textwrap
 from pathlib import Path
+from typing import get_args
 
 import matplotlib as mpl
 from matplotlib.artist import Artist
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
-from matplotlib.ticker import EngFormatter, MaxNLocator
+from matplotlib.ticker import EngFormatter, LogLocator, MaxNLocator, NullFormatter
 
 from analysis import study
-from analysis.charts import TRAINING_CURVES, Chart, Line, make_charts
-from analysis.results import Run, read_experiment
+from analysis.chart import Chart, Line, Section
+from analysis.charts import TRAINING_CURVES, make_charts
+from analysis.ladder import make_ladder
+from analysis.results import Experiment, Run, read_experiment
 from analysis.summary import write_summary
 
 # Without dates and random ids, the same results give the same files.
 FORMATS: dict[str, dict[str, None]] = {"svg": {"Date": None}, "png": {}, "pdf": {"CreationDate": None}}
-FIGURES = {"loss", "validation_loss", "seeds", "sources", "tasks", "sweeps", *dict(TRAINING_CURVES.values())}
+FIGURES = {"validation_loss", *get_args(Section), *dict(TRAINING_CURVES.values())}
 PANEL_INCHES = (3.5, 2.5)
+# How many characters fit side by side under a panel, and along its y axis.
+TICK_CHARACTERS, TITLE_CHARACTERS = 48, 36
+LINE_STYLES: dict[str, dict] = {
+    "solid": {},
+    "dashed": {"linestyle": "--", "marker": "", "linewidth": 0.9},
+    "dotted": {"linestyle": ":", "marker": ""},
+    "points": {"linestyle": "", "marker": "o"},
+    "rings": {"linestyle": "", "marker": "o", "markersize": 6, "markerfacecolor": "none", "markeredgewidth": 0.7},
+}
+MARKS = {
+    "diverged": ("x", "#c8344b"),
+    "blew up": ("^", "#c8344b"),
+    "failed": ("s", "#7d1c30"),
+    "halved": ("v", "#5f6b7a"),
+}
 STYLE: dict = {
     "font.size": 8,
     "axes.spines.top": False,
@@ -39,12 +58,18 @@ STYLE: dict = {
 
 
 def write_plots(results: Path) -> None:
-    experiment = read_experiment(results)
+    write_plots_of(read_experiment(results), results)
+
+
+def write_plots_of(experiment: Experiment, results: Path) -> None:
     write_summary(experiment, results / "summary.csv")
     folder = results / "plots"
     folder.mkdir(exist_ok=True)
     figures: dict[str, list[Chart]] = {}
-    for chart in make_charts(experiment):
+    charts = make_charts(experiment)
+    if ladder := make_ladder(experiment.runs):
+        charts += ladder.charts
+    for chart in charts:
         figures.setdefault(chart.name if chart.section in ("loss", "training") else chart.section, []).append(chart)
     for earlier in list(folder.iterdir()):
         if earlier.stem in FIGURES and earlier.suffix[1:] in FORMATS:
@@ -59,7 +84,7 @@ def write_plots(results: Path) -> None:
 
 def draw_figure(charts: list[Chart], runs: list[Run]) -> Figure:
     """A panel per chart, above one legend."""
-    columns = min(len(charts), 2 if len(charts) <= 4 else 3)
+    columns = min(len(charts), 2 if len(charts) == 4 else 3)
     rows = math.ceil(len(charts) / columns)
     width, height = columns * PANEL_INCHES[0], rows * PANEL_INCHES[1]
     figure = Figure((width, height), layout="constrained")
@@ -67,38 +92,83 @@ def draw_figure(charts: list[Chart], runs: list[Run]) -> Figure:
     for number, chart in enumerate(charts, 1):
         axes = figure.add_subplot(rows, columns, number)
         handles = draw_chart(axes, chart, runs)
-        if chart.setting is None:
+        if chart.against is None:
             legend |= handles
         elif len(handles) > 1:
-            axes.legend(handles.values(), handles)
-    if legend and len(runs) > 1:
-        per_row = max(1, int(width / (0.35 + 0.052 * max(map(len, legend)))))
+            height = max(height, rows * (PANEL_INCHES[1] + _add_legend_above(axes, handles)))
+    figure.set_figheight(height)
+    if len(legend) > 1 or (legend and len(runs) > 1):
+        per_row = _entries_per_row(legend, width)
         figure.set_figheight(height + 0.15 * math.ceil(len(legend) / per_row))
         figure.legend(list(legend.values()), list(legend), loc="outside lower center", ncols=per_row, columnspacing=1)
     return figure
 
 
+def _entries_per_row(legend: dict[str, Artist], inches: float) -> int:
+    return max(1, int(inches / (0.35 + 0.052 * max(map(len, legend)))))
+
+
+def _add_legend_above(axes: Axes, handles: dict[str, Artist]) -> float:
+    """There it covers no point. Returns its height in inches."""
+    per_row = _entries_per_row(handles, PANEL_INCHES[0] - 0.4)
+    axes.legend(handles.values(), handles, loc="lower left", bbox_to_anchor=(0, 1), ncols=per_row, columnspacing=1)
+    return 0.15 * math.ceil(len(handles) / per_row)
+
+
 def draw_chart(axes: Axes, chart: Chart, runs: list[Run]) -> dict[str, Artist]:
     """Returns the legend's entries."""
     colours = study.colours(runs)
-    diverged = {run.name for run in runs if run.state == "diverged"}
+    fates = {run.name: f" ({run.fate})" for run in runs if run.fate in MARKS and chart.against is None}
     handles = {}
+    axes.set_xscale(chart.scale)
     for line in chart.lines:
-        label = _literal(line.label) + (" (diverged)" if line.runs[0] in diverged else "")
-        handles[label] = _draw_line(axes, chart, line, colours[line.runs[0]])
-    healthy = [line.curve.max() for line in chart.lines if line.runs[0] not in diverged]
-    lowest = min(line.curve.min() for line in chart.lines)
-    if chart.ceiling and 0 < len(healthy) < len(chart.lines) and (margin := 0.05 * (max(healthy) - lowest)):
-        axes.set_ylim(lowest - margin, max(healthy) + margin)
-    axes.set(xlabel=_literal(chart.setting or "Step"), ylabel=_literal(chart.title))
-    if chart.setting is None:
+        handle = _draw_line(axes, chart, line, line.colour or colours[line.runs[0]])
+        if line.in_legend:
+            handles[_literal(line.label) + fates.get(line.label, "")] = handle
+    _fit_to_calmest(axes, chart)
+    for fate, (marker, colour) in MARKS.items():
+        if places := [mark.x for mark in chart.marks if mark.fate == fate]:
+            at_top = {"transform": axes.get_xaxis_transform(), "linestyle": "", "markersize": 4}
+            [handles[fate]] = axes.plot(places, [0.96] * len(places), marker=marker, color=colour, **at_top)
+    axes.set(xlabel=_literal(chart.against or "Step"), ylabel=_literal(textwrap.fill(chart.title, TITLE_CHARACTERS)))
+    if chart.against is None:
         axes.xaxis.set(major_locator=MaxNLocator(5, integer=True), major_formatter=EngFormatter(sep=""))
-        return handles
-    axes.set_xscale("log" if chart.scale == "log" else "linear")
-    positions = range(len(chart.ticks)) if chart.scale == "category" else chart.ticks
-    axes.set_xticks(positions, [_literal(label) for label in chart.tick_labels])
-    axes.minorticks_off()
+    elif chart.ticks:
+        _label_ticks(axes, chart.ticks)
+    elif chart.scale == "log":
+        _label_log_axis(axes)
     return handles
+
+
+def _fit_to_calmest(axes: Axes, chart: Chart) -> None:
+    calmest = min(line.unrest for line in chart.lines)
+    calm = [line.curve.max() for line in chart.lines if line.unrest == calmest]
+    lowest = min(line.curve.min() for line in chart.lines)
+    if len(calm) < len(chart.lines) and (margin := 0.05 * (max(calm) - lowest)):
+        axes.set_ylim(lowest - margin, max(calm) + margin)
+    if chart.marks:
+        bottom, top = axes.get_ylim()
+        axes.set_ylim(bottom, top + 0.1 * (top - bottom))
+
+
+def _label_ticks(axes: Axes, ticks: list[tuple[float, str]]) -> None:
+    labels = [label if len(label) <= 24 else f"{label[:11]}…{label[-12:]}" for _, label in ticks]
+    # The closest ticks may be half as far apart as even ones.
+    is_crowded = 1.5 * len(labels) * max(map(len, labels)) > TICK_CHARACTERS
+    slant: dict = {"rotation": 60, "ha": "right", "rotation_mode": "anchor"} if is_crowded else {}
+    axes.set_xticks([place for place, _ in ticks], [_literal(label) for label in labels], **slant)
+    axes.minorticks_off()
+
+
+def _label_log_axis(axes: Axes) -> None:
+    """Over a short range Matplotlib labels every minor tick, and those labels overlap."""
+    low, high = axes.get_xlim()
+    multiples = (1, 2, 5) if high < 60 * low else (1,)
+    axes.xaxis.set(major_locator=LogLocator(subs=multiples), major_formatter=_short, minor_formatter=NullFormatter())
+
+
+def _short(value: float, _: int) -> str:
+    return f"{value:.3g}".replace("e+0", "e").replace("e+", "e")
 
 
 def _draw_line(axes: Axes, chart: Chart, line: Line, colour: str) -> Artist:
@@ -106,12 +176,12 @@ def _draw_line(axes: Axes, chart: Chart, line: Line, colour: str) -> Artist:
     if line.means is not None and len(line.means) < len(curve):
         axes.plot(curve, color=colour, alpha=0.2, linewidth=0.5, zorder=1.8)
         curve = line.means
-    x = [chart.ticks.index(value) for value in curve.index] if chart.scale == "category" else curve.index
-    if line.spread is not None and chart.setting:
-        axes.errorbar(x, curve, line.spread.fillna(0), color=colour, linestyle="none", linewidth=0.7)
+    if line.spread is not None and chart.section == "seeds":
+        axes.fill_between(curve.index, curve - line.spread, curve + line.spread, color=colour, alpha=0.2, linewidth=0)
     elif line.spread is not None:
-        axes.fill_between(x, curve - line.spread, curve + line.spread, color=colour, alpha=0.2, linewidth=0)
-    return axes.plot(x, curve.to_numpy(), color=colour, marker="o" if len(curve) <= 25 else "")[0]
+        axes.errorbar(curve.index, curve, line.spread.fillna(0), color=colour, linestyle="none", linewidth=0.7)
+    style = {"color": colour, "marker": "o" if len(curve) <= 25 else ""} | LINE_STYLES[line.style]
+    return axes.plot(curve.index, curve.to_numpy(), **style)[0]
 
 
 def _literal(text: str) -> str:

@@ -1,10 +1,12 @@
-"""report.html: one file that works offline. Tables are rendered here, charts by page/report.js."""
+"""report.html: one file that works offline. Tables are rendered here, charts by the scripts in page/."""
 
+import os
 import time
 import uuid
 from collections import Counter
 from pathlib import Path
 from typing import Any
+from urllib.parse import quote
 
 import jinja2
 import numpy as np
@@ -13,15 +15,24 @@ import yaml
 from plotly.offline import get_plotlyjs
 
 from analysis import study, summary, text
-from analysis.charts import Chart, Line, make_charts
+from analysis.charts import make_charts
+from analysis.conclusion import conclude
+from analysis.ladder import make_ladder
+from analysis.page_data import events, page_data
 from analysis.results import Experiment, Run, flatten, read_experiment
 
 PAGE = Path(__file__).with_name("page")
+# Joined into one script, in which each may use those before it.
+SCRIPTS = ("data", "view", "frame", "download", "keyboard", "curves", "results", "timeline", "norms", "tables", "main")
 SAMPLED_STEPS = 8
 
 
 def write_report(results: Path) -> None:
-    page = render(read_experiment(results))
+    write_report_of(read_experiment(results), results)
+
+
+def write_report_of(experiment: Experiment, results: Path) -> None:
+    page = render(experiment, results)
     draft = results / f".report-{uuid.uuid4().hex}"
     try:
         draft.write_text(page, encoding="utf-8", errors="replace")
@@ -30,33 +41,43 @@ def write_report(results: Path) -> None:
         draft.unlink(missing_ok=True)
 
 
-def render(experiment: Experiment) -> str:
+def render(experiment: Experiment, results: Path) -> str:
     runs = experiment.runs
     charts = make_charts(experiment)
-    colours = study.colours(runs)
+    if ladder := make_ladder(runs):
+        charts += ladder.charts
     figures = {run.name: summary.figures(run) for run in runs}
-    allocations = [allocation for run in runs for allocation in run.manifest["allocations"]]
-    validated = [
-        run for run in runs if run.state != "diverged" and np.isfinite(figures[run.name]["final_validation_loss"])
-    ]
+    allocations = summary.distinct_allocations(runs)
     return _template().render(
         experiment=experiment,
         runs=runs,
         made=time.time(),
-        states=Counter(run.state for run in runs),
+        states=Counter(run.fate for run in runs),
+        conclusion=conclude(experiment) if len(runs) > 1 else None,
         notices=study.notices(runs),
         settings=study.differing_settings(experiment),
         figures=figures,
-        best=min(validated, key=lambda run: figures[run.name]["final_validation_loss"], default=None),
         device_seconds=summary.device_seconds(allocations),
         goodput=summary.goodput(allocations),
+        interrupted=sum(allocation["reason"] not in summary.ORDINARY_ENDS for allocation in allocations),
         seeds=_seed_table(runs, figures),
-        colours=colours,
+        ladder=ladder,
+        colours=study.colours(runs),
+        files={run.name: _links(run, results) for run in runs},
         charts=charts,
-        data={"runs": [_run_data(run, colours[run.name]) for run in runs], "charts": [_chart_data(c) for c in charts]},
-        assets={"plotly": get_plotlyjs()}
-        | {kind: (PAGE / f"report.{kind}").read_text("utf-8") for kind in ("js", "css")},
+        data=page_data(experiment, charts),
+        assets={
+            "plotly": get_plotlyjs(),
+            "js": "\n".join((PAGE / f"{name}.js").read_text("utf-8") for name in SCRIPTS),
+            "css": (PAGE / "report.css").read_text("utf-8"),
+        },
     )
+
+
+def _links(run: Run, results: Path) -> dict[str, str]:
+    """The address of each of the run's tables, as seen from the report."""
+    paths = [*sorted(run.folder.glob("*.csv")), run.folder / "manifest.json"]
+    return {path.name: quote(os.path.relpath(path.resolve(), results.resolve())) for path in paths}
 
 
 def _template() -> jinja2.Template:
@@ -66,9 +87,11 @@ def _template() -> jinja2.Template:
     formats = (text.decimal, text.whole, text.percent, text.compact, text.size, text.duration, text.moment)
     helpers = (
         text.setting_text,
+        text.scientific,
+        text.counted,
         flatten,
         study.hardware,
-        summary.interruptions,
+        events,
         summary.sizes,
         shown_samples,
         latest_evaluations,
@@ -82,7 +105,7 @@ def _template() -> jinja2.Template:
 def _seed_table(runs: list[Run], figures: dict[str, dict[str, Any]]) -> list[dict[str, Any]]:
     rows = []
     for label, group in study.seed_groups(runs).items():
-        table = pd.DataFrame([figures[run.name] for run in group if run.state == "finished"], dtype=float)
+        table = pd.DataFrame([figures[run.name] for run in group if run.fate == "finished"], dtype=float)
         if len(table):
             rows.append(
                 {"label": label, "finished": len(table), "of": len(group), "mean": table.mean(), "sd": table.std()}
@@ -102,50 +125,12 @@ def shown_samples(run: Run) -> dict[str, list[dict[str, Any]]]:
 
 
 def latest_evaluations(run: Run) -> list[dict[str, Any]]:
-    """Per split and source, all metrics at the last step evaluated."""
+    """Per split and source, each metric and its standard error at the last step evaluated."""
     latest = []
     for (split, source), rows in run.evaluations.groupby(["split", "source"], sort=False):
         rows = rows[rows.step == rows.step.max()]
         values = dict(zip(rows.metric, rows.value, strict=True))
-        latest.append({"split": split, "source": source, "step": int(rows.step.max()), "metrics": values})
+        names = [name for name in values if not name.endswith("_stderr")]
+        metrics = {name: (values[name], values.get(f"{name}_stderr")) for name in names}
+        latest.append({"split": split, "source": source, "step": int(rows.step.max()), "metrics": metrics})
     return latest
-
-
-def _run_data(run: Run, colour: str) -> dict[str, Any]:
-    return {
-        "name": run.name,
-        "colour": colour,
-        "diverged": run.state == "diverged",
-        "flopsPerToken": run.manifest["flops_per_token"],
-        "clock": {"step": _numbers(run.clock.index, 12)} | {key: _numbers(run.clock[key], 9) for key in run.clock},
-        "allocations": run.manifest["allocations"],
-        "interruptions": [{"step": end["last_step"], "reason": end["reason"]} for end in summary.interruptions(run)],
-        "norms": {
-            tensor: {
-                "parameters": list(table.index),
-                "steps": _numbers(table.columns, 12),
-                "log10": [_numbers(row, 3) for row in np.log10(table.where(table > 0)).to_numpy()],
-            }
-            for tensor, table in run.parameter_norms.items()
-        },
-    }
-
-
-def _chart_data(chart: Chart) -> dict[str, Any]:
-    return vars(chart) | {"lines": [_line_data(line, chart.scale == "category") for line in chart.lines]}
-
-
-def _line_data(line: Line, categories: bool) -> dict[str, Any]:
-    x = list(line.curve.index) if categories else _numbers(line.curve.index, 12)
-    data: dict[str, Any] = {"label": line.label, "runs": line.runs, "x": x, "y": _numbers(line.curve)}
-    if line.means is not None:
-        data["means"] = {"x": _numbers(line.means.index, 12), "y": _numbers(line.means)}
-    if line.spread is not None:
-        data["spread"] = _numbers(line.spread, 4)
-    return data
-
-
-def _numbers(values: Any, digits: int = 6) -> list[float | None]:
-    """Rounded, so that they are short in JSON, which has no NaN either."""
-    rounded = (float(f"{value:.{digits}g}") for value in np.asarray(values, dtype=float).tolist())
-    return [int(v) if abs(v) < 1e15 and v.is_integer() else v if np.isfinite(v) else None for v in rounded]

@@ -1,5 +1,6 @@
 """Reads an experiment's result files. A long run is thinned at once, so memory holds one full run at a time."""
 
+import csv
 import json
 from dataclasses import dataclass
 from functools import cached_property
@@ -19,7 +20,14 @@ CURVES = ("lr", *NOISY_CURVES)
 METRICS = {"step": "int64"} | dict.fromkeys([*CURVES, "tokens_seen", "step_seconds"], "double")
 EVALUATIONS = {"step": "int64", "split": "string", "source": "string", "metric": "string", "value": "double"}
 NORMS = {"step": "int64", "parameter": "string", "tensor": "string", "mean": "double", "l2": "double"}
+PROBES = {"step": "int64", "name": "string", "value": "double"}
+EXPERTS = {"step": "int64"} | dict.fromkeys(["balancing_loss", "max_load", "min_load"], "double")
+ABANDONED = {"rollback": "int64", "step": "int64", "loss": "double", "grad_norm": "double"}
 NORM_COLUMNS = 40
+# A run's starting loss is the highest of this many steps, so that one easy batch does not count.
+FIRST_STEPS = 5
+# As multiples of the starting loss: where a run that blew up ends, and what one that spiked reaches.
+BLOWN_UP, SPIKED = 1.1, 2
 # All runs share this many buckets per curve, which bounds the report's size.
 BUCKETS_IN_ALL = 12_000
 
@@ -27,23 +35,51 @@ BUCKETS_IN_ALL = 12_000
 @dataclass
 class Run:
     name: str
+    folder: Path
     manifest: dict[str, Any]
     buckets: int
     curves: dict[str, pd.Series]
-    """The extremes of each of `CURVES`, and of `weight_norm` if it was monitored."""
+    """The extremes of each of `CURVES` and `parts`, and of `weight_norm` if it was monitored."""
     means: dict[str, pd.Series]
-    """The bucket means of each of `NOISY_CURVES`."""
+    """The bucket means of each of `NOISY_CURVES` and `parts`."""
+    parts: list[str]
+    """The columns that the objective adds to metrics.csv."""
     final_loss: float
+    ends_above_start: bool
+    spiked: bool
     clock: pd.DataFrame
     """Tokens and seconds of training so far, by step, from step 0 to the last."""
     evaluations: pd.DataFrame
     parameter_norms: dict[str, pd.DataFrame]
     """For `weight` and `gradient`: mean absolute values, parameters by steps."""
+    probes: dict[str, pd.Series]
+    experts: dict[str, pd.Series]
+    abandoned: dict[int, pd.DataFrame]
+    """By the number of the rollback: the steps that it abandoned."""
     samples: list[dict[str, Any]]
+    experiment: str = ""
+    """Set only where experiments are compared."""
 
     @property
     def state(self) -> str:
         return self.manifest["state"]
+
+    @property
+    def fate(self) -> str:
+        """Its state, or `blew up` if it finished with a loss that is finite, but above the one that it began with."""
+        return "blew up" if self.state == "finished" and self.ends_above_start else self.state
+
+    @property
+    def is_broken(self) -> bool:
+        return self.fate in ("diverged", "blew up")
+
+    @property
+    def rollbacks(self) -> list[dict[str, Any]]:
+        return self.manifest.get("rollbacks") or []
+
+    @cached_property
+    def validation(self) -> pd.Series:
+        return self.loss("validation")
 
     @cached_property
     def settings(self) -> dict[str, Any]:
@@ -56,10 +92,10 @@ class Run:
             value = value.get(part) if isinstance(value, dict) else None
         return self.settings.get(key, value)
 
-    def loss(self, split: str) -> pd.Series:
-        """The loss per token over all sources, by step. NaN where that of any source is."""
+    def loss(self, split: str, metric: str = "loss") -> pd.Series:
+        """A loss per token over all sources, by step. NaN where that of any source is."""
         rows = self.evaluations[self.evaluations.split == split].set_index(["step", "source"])
-        losses = rows.value[rows.metric == "loss"]
+        losses = rows.value[rows.metric == metric]
         tokens = rows.value[rows.metric == "tokens"].reindex(losses.index).fillna(1)
         weighted = (losses * tokens).where(tokens > 0, 0).groupby("step")
         return (weighted.sum() / tokens.groupby("step").sum()).where(weighted.count() == weighted.size())
@@ -72,40 +108,83 @@ class Experiment:
     swept: list[str]
 
 
-def read_experiment(results: Path) -> Experiment:
+def read_experiment(results: Path, other_runs: int = 0) -> Experiment:
+    """`other_runs` are shown beside these, and so take their share of the report's size."""
     index = read_versioned(results / "experiment.json")
-    buckets = int(np.clip(BUCKETS_IN_ALL // max(len(index["runs"]), 1), 100, 2000))
+    buckets = int(np.clip(BUCKETS_IN_ALL // max(len(index["runs"]) + other_runs, 1), 100, 2000))
     runs = [read_run(results / "runs" / name, buckets) for name in index["runs"]]
     return Experiment(index["name"], runs, index["swept"])
 
 
+def read_together(folders: dict[str, Path]) -> Experiment:
+    """Several experiments as one, in which a run is called `EXPERIMENT/RUN`."""
+    counts = {name: len(read_versioned(folder / "experiment.json")["runs"]) for name, folder in folders.items()}
+    runs, swept = [], []
+    for name, folder in folders.items():
+        experiment = read_experiment(folder, sum(counts.values()) - counts[name])
+        for run in experiment.runs:
+            run.name, run.experiment = f"{name}/{run.name}", name
+        runs += experiment.runs
+        swept += experiment.swept
+    return Experiment(" vs ".join(folders), runs, list(dict.fromkeys(swept)))
+
+
 def read_run(folder: Path, buckets: int) -> Run:
-    metrics = read_table(folder / "metrics.csv", METRICS).set_index("step")
+    manifest = read_versioned(folder / "manifest.json")
+    parts = [name for name in read_header(folder / "metrics.csv") if name not in (*METRICS, "perplexity", "batch")]
+    metrics = read_table(folder / "metrics.csv", METRICS | dict.fromkeys(parts, "double")).set_index("step")
     evaluations = read_table(folder / "evaluations.csv", EVALUATIONS)
     norms = read_table(folder / "norms.csv", NORMS)
+    probes = read_table(folder / "probes.csv", PROBES).set_index("step").groupby("name", sort=False).value
+    experts = read_table(folder / "experts.csv", EXPERTS).set_index("step")
+    abandoned = read_table(folder / "abandoned.csv", ABANDONED).set_index("step").groupby("rollback")
     weight_norm = norms[(norms.parameter == "total") & (norms.tensor == "weight")].set_index("step").l2
-    full = {name: metrics[name] for name in CURVES} | {"weight_norm": weight_norm}
+    full = {name: metrics[name] for name in (*CURVES, *parts)} | {"weight_norm": weight_norm}
+    start = metrics.loss.head(FIRST_STEPS).max()
+    end = metrics.loss.tail(max(FIRST_STEPS, len(metrics) // 10)).median()
     samples = folder / "samples.json"
-    manifest = read_versioned(folder / "manifest.json")
     return Run(
         name=manifest["run"],
+        folder=folder,
         manifest=manifest,
         buckets=buckets,
         curves={name: curves.extremes(curve, buckets) for name, curve in full.items()},
-        means={name: curves.means(metrics[name], buckets) for name in NOISY_CURVES},
+        means={name: curves.means(metrics[name], buckets) for name in (*NOISY_CURVES, *parts)},
+        parts=parts,
         final_loss=last(metrics.loss),
+        ends_above_start=bool(end > BLOWN_UP * start > 0),
+        spiked=bool(metrics.loss.max() > SPIKED * start > 0),
         clock=clock(metrics, buckets),
         evaluations=evaluations.drop_duplicates(["step", "split", "source", "metric"], keep="last"),
         parameter_norms=parameter_norms(norms[norms.parameter != "total"]),
+        probes={str(name): curves.extremes(values, buckets // 4) for name, values in probes},
+        experts={str(name): curves.extremes(values, buckets // 4) for name, values in experts.items()},
+        abandoned={int(number): rows for number, rows in abandoned},
         samples=json.loads(samples.read_bytes()) if samples.exists() else [],
     )
 
 
+class Unreadable(ValueError):
+    """A result file is not one that this version can show. The message names it."""
+
+
 def read_versioned(path: Path) -> dict[str, Any]:
-    content = json.loads(path.read_bytes())
+    try:
+        content = json.loads(path.read_bytes())
+    except FileNotFoundError:
+        raise Unreadable(f"{path} is missing") from None
+    except ValueError as error:
+        raise Unreadable(f"{path} is damaged: {error}") from None
     if content.get("format") != FORMAT:
-        raise ValueError(f"{path} has format {content.get('format')}, and this version of samerun reads {FORMAT}")
+        raise Unreadable(f"{path} has format {content.get('format')}, and this version of samerun reads {FORMAT}")
     return content
+
+
+def read_header(path: Path) -> list[str]:
+    if not path.exists():
+        return []
+    with path.open(encoding="utf-8-sig", newline="") as file:
+        return next(csv.reader(file), [])
 
 
 def read_table(path: Path, columns: dict[str, str]) -> pd.DataFrame:
@@ -117,7 +196,10 @@ def read_table(path: Path, columns: dict[str, str]) -> pd.DataFrame:
     options = pyarrow.csv.ConvertOptions(
         column_types=schema, include_columns=schema.names, include_missing_columns=True
     )
-    return pyarrow.csv.read_csv(pa.py_buffer(content)[:end], convert_options=options).to_pandas()
+    try:
+        return pyarrow.csv.read_csv(pa.py_buffer(content)[:end], convert_options=options).to_pandas()
+    except pa.ArrowInvalid as error:
+        raise Unreadable(f"{path} is damaged: {error}") from None
 
 
 def clock(metrics: pd.DataFrame, buckets: int) -> pd.DataFrame:

@@ -1,13 +1,13 @@
 """How the runs of an experiment relate: which settings differ, which runs are repeats, what spoils a comparison."""
 
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Any
 
 from analysis.results import Experiment, Run
-from analysis.text import setting_text
+from analysis.text import listed, setting_text
 
 # Sections that say where and how a run is watched, not what it computes.
 INCIDENTAL = ("name", "store", "on_code_change", "resources", "tracking", "upload", "checkpoint", "monitor")
@@ -20,16 +20,25 @@ PALETTE = (
 
 def differing_settings(experiment: Experiment) -> list[str]:
     """The swept keys, then all others in which runs differ. A section that some runs lack is one key."""
-    keys = dict.fromkeys(experiment.swept)
-    for run in experiment.runs:
-        for key in run.settings:
-            parts = key.split(".")
-            sections = [".".join(parts[:length]) for length in range(1, len(parts))]
-            if parts[0] == "name" or any(section in keys for section in sections):
-                continue
-            lacking = (name for name in sections if not all(isinstance(r.setting(name), dict) for r in experiment.runs))
-            keys[next(lacking, key)] = None
-    return [key for key in keys if len({setting_text(run.setting(key)) for run in experiment.runs}) > 1]
+    runs, keys = experiment.runs, dict.fromkeys(experiment.swept)
+    for key in dict.fromkeys(key for run in runs for key in run.settings):
+        parts = key.split(".")
+        sections = [".".join(parts[:length]) for length in range(1, len(parts))]
+        if parts[0] == "name" or any(section in keys for section in sections):
+            continue
+        lacking = (name for name in sections if not all(isinstance(run.setting(name), dict) for run in runs))
+        keys[next(lacking, key)] = None
+    return [key for key in keys if len({setting_text(run.setting(key)) for run in runs}) > 1]
+
+
+def deciding_settings(experiment: Experiment) -> list[str]:
+    """The settings that tell runs apart: not the seed, and none that only moves along with earlier ones."""
+    keys: list[str] = []
+    for key in differing_settings(experiment):
+        is_free = key != "seed" and key.partition(".")[0] not in INCIDENTAL
+        if is_free and len(alike_in(experiment.runs, [*keys, key])) > len(alike_in(experiment.runs, keys)):
+            keys.append(key)
+    return keys
 
 
 def group_by(runs: Iterable[Run], key: Callable[[Run], Any]) -> dict[Any, list[Run]]:
@@ -39,29 +48,76 @@ def group_by(runs: Iterable[Run], key: Callable[[Run], Any]) -> dict[Any, list[R
     return groups
 
 
+def alike_in(runs: list[Run], keys: list[str]) -> list[list[Run]]:
+    """Groups of runs of one experiment that agree in these settings."""
+    return list(group_by(runs, lambda run: _identity(run, [run.setting(key) for key in keys])).values())
+
+
 def alike_but_for(runs: list[Run], *keys: str) -> list[list[Run]]:
     """Groups of runs that compute the same, were it not for the seed and these settings."""
     free = tuple(f"{key}." for key in {"seed", *INCIDENTAL, *keys})
 
     def identity(run: Run) -> str:
-        settings = {key: value for key, value in run.settings.items() if not f"{key}.".startswith(free)}
-        # Each seed of a run with `from` goes on from the same seed of the run before.
-        return SEED_IN_NAME.sub("", setting_text(settings))
+        return _identity(run, {key: value for key, value in run.settings.items() if not f"{key}.".startswith(free)})
 
     return list(group_by(runs, identity).values())
 
 
+def repeats(runs: list[Run]) -> dict[str, list[Run]]:
+    """Groups of runs that compute the same but for the seed, each under a name for all its runs."""
+    groups = alike_but_for(runs)
+    labels = [shared_name(group) or names(group) for group in groups]
+    uses = Counter(labels)
+    return {label if uses[label] == 1 else group[0].name: group for label, group in zip(labels, groups, strict=True)}
+
+
+def _identity(run: Run, settings: Any) -> str:
+    # Each seed of a run with `from` goes on from the same seed of the run before.
+    return run.experiment + SEED_IN_NAME.sub("", setting_text(settings))
+
+
 def seed_groups(runs: list[Run]) -> dict[str, list[Run]]:
-    """The runs that repeat each other with other seeds, under a name for all of them."""
-    groups = [group for group in alike_but_for(runs) if len({run.setting("seed") for run in group}) > 1]
-    names = [shared_name(group) or _names(group) for group in groups]
-    return {name if names.count(name) == 1 else group[0].name: group for name, group in zip(names, groups, strict=True)}
+    """The `repeats` that have several seeds."""
+    return {label: group for label, group in repeats(runs).items() if len({run.setting("seed") for run in group}) > 1}
 
 
 def shared_name(runs: list[Run]) -> str:
     """The comma-separated parts that all the names have, seeds aside."""
-    names = [SEED_IN_NAME.sub("", run.name).split(",") for run in runs]
-    return ",".join(part for part in names[0] if part and all(part in name for name in names))
+    parts = [SEED_IN_NAME.sub("", run.manifest["run"]).split(",") for run in runs]
+    shared = ",".join(part for part in parts[0] if part and all(part in name for name in parts))
+    return "/".join(filter(None, [runs[0].experiment, shared]))
+
+
+def yardstick(run: Run) -> dict[str, str]:
+    """What a run's final loss was measured with. Two losses can be compared only if all of it is the same."""
+    fingerprints, rows = run.manifest["fingerprints"], run.evaluations
+    if len(run.validation):
+        sources = set(rows.source[(rows.split == "validation") & (rows.metric == "loss")])
+        samples = run.setting("evaluation.samples")
+        text = [run.setting("data.holdout"), samples, samples and run.setting("data.sequence_length")]
+    else:
+        sources, text = set(fingerprints["data"]), [run.setting("data.mixture")]
+    found = {
+        "tokenizer": fingerprints["tokenizer"],
+        "data that the loss is measured on": [sorted(fingerprints["data"].get(name, name) for name in sources), text],
+        "objective": _measured_objective(run),
+    }
+    return {name: setting_text(value) for name, value in found.items()}
+
+
+def _measured_objective(run: Run) -> Any:
+    objective = run.setting("objective") or {}
+    return objective if objective.get("name", "cross_entropy") != "cross_entropy" else "cross_entropy"
+
+
+def comparable_groups(runs: list[Run]) -> list[list[Run]]:
+    return list(group_by(runs, lambda run: tuple(yardstick(run).values())).values())
+
+
+def what_spoils_comparing(runs: list[Run]) -> str:
+    """Such as `tokenizer and objective`. Empty if these runs' losses can be compared."""
+    found = [yardstick(run) for run in runs]
+    return " and ".join(name for name in (found[0] if found else []) if len({each[name] for each in found}) > 1)
 
 
 def colours(runs: list[Run]) -> dict[str, str]:
@@ -87,9 +143,14 @@ def notices(runs: list[Run]) -> list[str]:
         for run in runs
         if run.state in ("diverged", "failed")
     ]
+    if blown_up := [run for run in runs if run.fate == "blew up"]:
+        found.append(f"{names(blown_up)} blew up: the training loss ended higher than it began.")
+    for run in runs:
+        if spikes := [f"{rollback['detected_at']:,}" for rollback in run.rollbacks]:
+            found.append(f"{run.name} rolled back at step {' and at step '.join(spikes)}, and skipped batches.")
     for warning in dict.fromkeys(warning for run in runs for warning in run.manifest["warnings"]):
         affected = [run for run in runs if warning in run.manifest["warnings"]]
-        found.append(warning if len(affected) == len(runs) else f"{_names(affected)}: {warning}")
+        found.append(warning if len(affected) == len(runs) else f"{names(affected)}: {warning}")
     return found + _environment_differences([run for run in runs if run.manifest["packages"]])
 
 
@@ -98,7 +159,7 @@ def _environment_differences(runs: list[Run]) -> list[str]:
     for package in sorted({package for run in runs for package in run.manifest["packages"]}):
         splits[package] = group_by(runs, partial(_version, package))
     return [
-        f"The runs differ in {subject}: " + "; ".join(f"{value} ({_names(group)})" for value, group in groups.items())
+        f"The runs differ in {subject}: " + "; ".join(f"{value} ({names(group)})" for value, group in groups.items())
         for subject, groups in splits.items()
         if len(groups) > 1
     ]
@@ -112,5 +173,5 @@ def hardware(run: Run) -> str | None:
     return run.manifest["hardware"].get("name") or run.manifest["hardware"].get("device")
 
 
-def _names(runs: list[Run], shown: int = 3) -> str:
-    return ", ".join(run.name for run in runs[:shown]) + (f" and {len(runs) - shown} more" if len(runs) > shown else "")
+def names(runs: list[Run]) -> str:
+    return listed([run.name for run in runs])

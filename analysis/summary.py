@@ -1,5 +1,6 @@
 """One row of figures per run."""
 
+from operator import itemgetter
 from pathlib import Path
 from typing import Any
 
@@ -8,24 +9,62 @@ import pandas as pd
 
 from analysis.curves import finite
 from analysis.results import Experiment, Run, last
+from analysis.study import differing_settings
 from analysis.text import is_number, setting_text
 
-ORDINARY_ENDS = ("finished", "running", "diverged")
+ORDINARY_ENDS = ("finished", "running", "diverged", "halved")
 
 
 def figures(run: Run) -> dict[str, Any]:
-    validation = run.loss("validation")
+    """A diverged run has no final loss, and the evaluation before the first step is no run's result."""
+    validation = run.validation[run.validation.index > 0]
     usable = finite(validation)
+    final = validation.iloc[:0] if run.state == "diverged" else validation
     return {
         "steps": int(run.clock.index[-1]),
-        "tokens": int(last(run.clock.tokens)),
-        "final_loss": run.final_loss,
-        "final_validation_loss": last(validation),
+        "tokens": tokens(run),
+        "final_loss": np.nan if run.state == "diverged" else run.final_loss,
+        "final_validation_loss": last(final),
         "best_validation_loss": float(usable.min()),
         "best_validation_step": int(usable.idxmin()) if len(usable) else None,
         "test_loss": last(run.loss("test")),
         "goodput": goodput(run.manifest["allocations"]),
+        "final_validation_step": int(final.index[-1]) if len(final) else None,
+        "final_ema_loss": last(run.loss("validation", "ema_loss").reindex(final.index)),
+        "parameters": run.manifest["parameters"],
+        "non_embedding_parameters": run.manifest.get("non_embedding_parameters"),
+        "flops": flops(run),
+        "device_hours": device_seconds(run.manifest["allocations"]) / 3600,
     }
+
+
+def tokens(run: Run) -> int:
+    return int(last(run.clock.tokens))
+
+
+def flops(run: Run) -> float:
+    return float(run.manifest["flops_per_token"] or np.nan) * tokens(run)
+
+
+def results_of(runs: list[Run]) -> tuple[str, dict[str, float]]:
+    """The kind of loss that runs are judged by, and its value for each run that finished well and has one."""
+    finished = [run for run in runs if run.fate == "finished"]
+    if any(len(run.validation) for run in finished):
+        kind, losses = "validation loss", {run.name: _validation_at_end(run) for run in finished}
+    else:
+        kind, losses = "training loss", {run.name: run.final_loss for run in finished}
+    return kind, {name: loss for name, loss in losses.items() if np.isfinite(loss)}
+
+
+def _validation_at_end(run: Run) -> float:
+    """NaN while the last step still awaits its evaluation."""
+    return float(run.validation.get(run.manifest["step"], np.nan))
+
+
+def distinct_allocations(runs: list[Run]) -> list[dict[str, Any]]:
+    """Runs with a shared trunk each list the job that trained it. Here it stands once, at its full length."""
+    allocations = sorted((each for run in runs for each in run.manifest["allocations"]), key=itemgetter("seconds"))
+    return list({(each["job_id"], each["started"]): each for each in allocations}.values())
 
 
 def device_seconds(allocations: list[dict[str, Any]], key: str = "seconds") -> float:
@@ -48,10 +87,9 @@ def interruptions(run: Run) -> list[dict[str, Any]]:
 
 
 def write_summary(experiment: Experiment, path: Path) -> None:
+    settings = dict.fromkeys([*experiment.swept, *differing_settings(experiment)])
     rows = [
-        {"run": _cell(run.name), "state": run.state}
-        | {key: _cell(run.setting(key)) for key in experiment.swept}
-        | figures(run)
+        {"run": _cell(run.name), "state": run.state} | {key: _cell(run.setting(key)) for key in settings} | figures(run)
         for run in experiment.runs
     ]
     pd.DataFrame(rows, dtype=object).to_csv(path, index=False)

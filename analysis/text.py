@@ -5,17 +5,26 @@ import math
 from collections.abc import Callable
 from datetime import UTC, datetime
 from functools import wraps
+from numbers import Real
 from typing import Any
 
 ABSENT = "–"
 
 
 def is_number(value: Any) -> bool:
-    return isinstance(value, int | float) and not isinstance(value, bool)
+    return isinstance(value, Real) and not isinstance(value, bool)
 
 
 def setting_text(value: Any) -> str:
     return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, sort_keys=True)
+
+
+def listed(names: list[str], shown: int = 3) -> str:
+    return ", ".join(names[:shown]) + (f" and {len(names) - shown} more" if len(names) > shown else "")
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
 def _or_absent(write: Callable[[float], str]) -> Callable[[Any], str]:
@@ -47,6 +56,11 @@ def _in_thousands(value: float, units: list[str]) -> str:
 def compact(value: float) -> str:
     """1234567 as `1.23 M`."""
     return _in_thousands(value, ["", "k", "M", "B", "T"])
+
+
+@_or_absent
+def scientific(value: float) -> str:
+    return f"{value:.2e}".replace("e+", "e")
 
 
 @_or_absent

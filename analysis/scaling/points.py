@@ -4,7 +4,7 @@ import numpy as np
 import pandas as pd
 
 from analysis.results import Run
-from analysis.study import alike_but_for
+from analysis.study import alike_but_for, what_spoils_comparing
 
 COLUMNS = ["parameters", "tokens", "loss"]
 FEWEST_POINTS = 6  # one more than the law has constants
@@ -20,14 +20,14 @@ class CannotFit(ValueError):
 def points_of(runs: list[Run]) -> pd.DataFrame:
     """For each size and length: the final validation loss of the best setting, as the mean over its seeds."""
     by_name = {run.name: run for run in runs}
-    finished = [run for run in runs if run.state == "finished" and _is_from_scratch(run, by_name)]
+    finished = [run for run in runs if run.fate == "finished" and _is_from_scratch(run, by_name)]
     if not finished:
         raise CannotFit("no run that trains a model from scratch has finished")
-    losses = {run.name: run.loss("validation").get(run.manifest["steps"], np.nan) for run in finished}
+    losses = {run.name: run.validation.get(run.manifest["steps"], np.nan) for run in finished}
     if not (evaluated := [run for run in finished if np.isfinite(losses[run.name])]):
         raise CannotFit("no run has a final validation loss. Set data.holdout or data.validation")
-    if len({_yardstick(run) for run in evaluated}) > 1:
-        raise CannotFit("the runs differ in their tokenizer or validation data, so their losses cannot be compared")
+    if spoiler := what_spoils_comparing(evaluated):
+        raise CannotFit(f"the runs differ in the {spoiler}, so their losses cannot be compared")
     rows = []
     for seeds in alike_but_for(evaluated):
         manifest, names = seeds[0].manifest, [run.name for run in seeds]
@@ -43,14 +43,6 @@ def _is_from_scratch(run: Run, runs: dict[str, Run]) -> bool:
     if origin := run.setting("from"):
         return origin["load"] == "all" and origin["run"] in runs and _is_from_scratch(runs[origin["run"]], runs)
     return not run.setting("model.pretrained")
-
-
-def _yardstick(run: Run) -> str:
-    """What a validation loss is measured with."""
-    sources = run.evaluations.source[(run.evaluations.split == "validation") & (run.evaluations.metric == "loss")]
-    fingerprints = run.manifest["fingerprints"]
-    contents = {name: fingerprints["data"].get(name) for name in sorted(set(sources))}
-    return repr([fingerprints["tokenizer"], contents, run.setting("data.holdout"), run.setting("evaluation.samples")])
 
 
 def check_points(points: pd.DataFrame) -> None:

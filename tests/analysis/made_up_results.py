@@ -1,6 +1,7 @@
 """Writes result folders with made-up but plausible curves, for the tests and the benchmark of the report."""
 
 import json
+import zlib
 from pathlib import Path
 from typing import Any
 
@@ -27,6 +28,8 @@ def write_run(
     spike_at: int | None = None,
     evaluations: int = 5,
     parameters: int = 6,
+    offset: float = 0,
+    step_seconds: float = 0.5,
     **manifest: Any,
 ) -> Path:
     """Further keywords replace entries of the manifest. A run whose `state` is `diverged` blows up at its end."""
@@ -37,12 +40,13 @@ def write_run(
     trend = (
         2.4 + 0.1 * np.log(lr / 1e-3) ** 2 + random.normal(0, 0.03) + 6 / (1 + 40 * np.arange(steps + 1) / (steps or 1))
     )
+    trend += offset
     loss = trend[1:] + random.normal(0, 0.05, steps)
     if spike_at:
         loss[spike_at - 1] = 9.75
     if manifest.get("state") == "diverged":
         loss[-6:] = [12, 80, 900, 4e4, np.inf, np.nan]
-    seconds = random.normal(0.5, 0.01, steps)
+    seconds = step_seconds * random.normal(1, 0.02, steps)
     metrics = {
         "step": step,
         "loss": loss,
@@ -90,9 +94,8 @@ def _write_norms(folder: Path, steps: list[int], parameters: int, random: np.ran
 def _manifest(name: str, steps: int, lr: float, seed: int) -> dict[str, Any]:
     half, seconds = steps // 2, steps / 4
     allocations = [
-        {"job_id": "41", "ranks": 4, "first_step": 1, "last_step": half, "reason": "preempted", "started": 1.8e9},
+        {"ranks": 4, "first_step": 1, "last_step": half, "reason": "preempted", "started": 1.8e9},
         {
-            "job_id": "41",
             "ranks": 2,
             "first_step": half + 1,
             "last_step": steps,
@@ -102,6 +105,8 @@ def _manifest(name: str, steps: int, lr: float, seed: int) -> dict[str, Any]:
     ]
     allocations[0] |= {"seconds": 1.5 * seconds, "kept_seconds": seconds}
     allocations[1] |= {"seconds": seconds, "kept_seconds": seconds}
+    for allocation in allocations:
+        allocation["job_id"] = str(zlib.crc32(name.encode()) % 10_000)
     source = {"source": "web", "role": "train", "documents": 7222, "tokens": 338025, "share": 1.0, "epochs": 2.42}
     source |= {"tokens_taken": steps * TOKENS_PER_STEP, "empty_documents": 3, "bad_records": 0, "truncated": None}
     return {
@@ -124,6 +129,7 @@ def _manifest(name: str, steps: int, lr: float, seed: int) -> dict[str, Any]:
         "git": {"commit": "e5" * 20, "dirty": False},
         "backends": {"attention": "sdpa", "optimizer": "torch"} if steps else {},
         "parameters": 1_300_000 if steps else None,
+        "non_embedding_parameters": 1_000_000 if steps else None,
         "flops_per_token": 8_000_000 if steps else None,
         "allocations": allocations if steps else [],
         "data": {"sources": [source | {"also_in_training": None}], "disk_bytes": 48_000_000} if steps else None,
@@ -138,3 +144,80 @@ def write_grid(results: Path) -> None:
         fate: dict[str, Any] = {"state": "diverged", "steps": 60, "message": "The loss is nan."} if lr == 0.1 else {}
         write_run(results, name, lr=lr, seed=seed, **fate)
     write_experiment(results, list(grid), ("optimizer.lr", "seed"))
+
+
+def change_manifest(folder: Path, **entries: Any) -> None:
+    manifest = json.loads((folder / "manifest.json").read_text())
+    (folder / "manifest.json").write_text(json.dumps(manifest | entries))
+
+
+def write_result(results: Path, name: str, loss: float, *, steps: int = 10, **keywords: Any) -> Path:
+    """A short run with exactly this final validation loss."""
+    folder = write_run(results, name, steps=steps, evaluations=0, parameters=0, **keywords)
+    rows = [f"{step},validation,web,loss,{value}\n" for step, value in {0: 9, steps: loss}.items()]
+    (folder / "evaluations.csv").write_text("step,split,source,metric,value\n" + "".join(rows))
+    return folder
+
+
+def write_every_fate(results: Path) -> list[str]:
+    """A sweep of rates in which the runs are halved, finished, running, failed, blown up, diverged and pending."""
+    fates: dict[float, dict[str, Any]] = {
+        3e-5: {"state": "halved", "steps": 50},
+        3e-4: {},
+        1e-3: {},
+        3e-3: {"state": "running", "steps": 120},
+        0.01: {"state": "failed", "steps": 30, "evaluations": 1, "message": "ZeroDivisionError"},
+        0.1: {},
+        0.3: {"state": "pending", "steps": 0},
+        1e30: {"state": "diverged", "steps": 20, "evaluations": 1},
+    }
+    for lr, fate in fates.items():
+        config = {"seed": 1, "optimizer": {"lr": lr}}
+        folder = write_run(results, f"lr={lr}", lr=min(lr, 0.1), config=config, **fate)
+        change_manifest(folder, steps=200)
+    for name, column in {"metrics.csv": "loss", "evaluations.csv": "value"}.items():
+        table = pd.read_csv(results / "runs/lr=0.1" / name)
+        table.loc[table.step > 100, column] *= 1000
+        table.to_csv(results / "runs/lr=0.1" / name, index=False)
+    names = [f"lr={lr}" for lr in fates]
+    write_experiment(results, names, ("optimizer.lr",))
+    return names
+
+
+def add_all_extras(folder: Path) -> None:
+    """To a run of 200 steps: a rollback, an objective's parts, a probe, experts, averaged weights and task errors."""
+    metrics = pd.read_csv(folder / "metrics.csv").assign(perplexity=None)
+    metrics = metrics.assign(cross_entropy=metrics.loss - 0.01, z_loss=0.01)
+    metrics.to_csv(folder / "metrics.csv", index=False)
+    abandoned = metrics[metrics.step.between(121, 130)].assign(loss=[3, 3, 4, 6, 7, 90, 7e3, np.nan, 7, 7], rollback=1)
+    abandoned.to_csv(folder / "abandoned.csv", index=False)
+    change_manifest(folder, rollbacks=[{"detected_at": 130, "back_to": 120, "skip_steps": [[121, 130]]}])
+    (folder / "probes.csv").write_text("step,name,value\n50,entropy,3.5\n50,rank,7\n100,entropy,2.5\n100,rank,9\n")
+    (folder / "experts.csv").write_text("step,balancing_loss,max_load,min_load\n50,2.1,1.9,0.2\n100,2.0,1.3,0.7\n")
+    rows = pd.read_csv(folder / "evaluations.csv")
+    losses, scores = rows[rows.metric == "loss"], rows[rows.metric == "acc"]
+    extras = [
+        losses.assign(metric="ema_loss", value=losses.value - 0.25),
+        losses.assign(metric="z_loss", value=0.01),
+        scores.assign(metric="acc_stderr", value=0.02),
+    ]
+    pd.concat([rows, *extras]).to_csv(folder / "evaluations.csv", index=False)
+
+
+def ladder_loss(parameters: Any, tokens: Any) -> Any:
+    return 1.7 + 60 / parameters**0.35 + 90 / tokens**0.3
+
+
+def write_ladder(results: Path) -> None:
+    """Four widths, with heads that move along, by three budgets of FLOPs. The losses are those of `ladder_loss`."""
+    names = []
+    for width in (32, 64, 128, 256):
+        for budget in (1, 3, 9):
+            size, steps = 1000 * width, 2560 * budget // width
+            config = {"seed": 1, "model": {"width": width, "heads": width // 16}, "train": {"flops": budget}}
+            names.append(f"width={width},flops={budget}")
+            folder = write_result(
+                results, names[-1], ladder_loss(size, steps * TOKENS_PER_STEP), steps=steps, config=config
+            )
+            change_manifest(folder, parameters=size, flops_per_token=6 * size)
+    write_experiment(results, names, ("model.width", "train.flops"))

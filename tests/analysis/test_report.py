@@ -1,14 +1,29 @@
 """The report in headless Chromium. Every test also fails on a network request or a console error."""
 
+import html
 import json
+import re
 import shutil
+from contextlib import contextmanager
+from pathlib import Path
+from urllib.parse import unquote, urlparse
 
 import numpy as np
 import pandas as pd
 import pytest
 
 from analysis.report import write_report
-from tests.analysis.made_up_results import TOKENS_PER_STEP, write_experiment, write_grid, write_run
+from tests.analysis.made_up_results import (
+    TOKENS_PER_STEP,
+    add_all_extras,
+    ladder_loss,
+    write_every_fate,
+    write_experiment,
+    write_ladder,
+    write_run,
+)
+
+SEEDS = {"lr=0.001,seed=1": (1e-3, 1, 0.5), "lr=0.001,seed=2": (1e-3, 2, 1.0), "lr=0.01,seed=1": (0.01, 1, 0.5)}
 
 
 @pytest.fixture(scope="module")
@@ -20,23 +35,95 @@ def browser():
         yield driver.chromium.launch(executable_path=chromium, args=["--disable-gpu"])
 
 
-@pytest.fixture
-def open_report(browser, tmp_path):
-    page, problems = browser.new_page(viewport={"width": 1360, "height": 900}, offline=True), []
+@contextmanager
+def watched_page(browser, **options):
+    page, problems = browser.new_page(**{"viewport": {"width": 1360, "height": 900}, "offline": True} | options), []
     page.set_default_timeout(180_000)  # Only against a hang: a busy machine must not fail a test.
-    address = (tmp_path / "report.html").as_uri()
-    page.on("request", lambda request: request.url == address or problems.append(request.url))
+    own = re.compile(r"file:.*/report\.html|blob:")
+    page.on("request", lambda request: own.match(request.url) or problems.append(request.url))
     page.on("console", lambda message: message.type == "error" and problems.append(message.text))
     page.on("pageerror", lambda error: problems.append(error))
-
-    def open_report():
-        write_report(tmp_path)
-        page.goto(address)
-        return page
-
-    yield open_report
+    yield page
     page.close()
     assert not problems
+
+
+@pytest.fixture
+def open_report(browser, tmp_path):
+    with watched_page(browser) as page:
+
+        def open_report():
+            write_report(tmp_path)
+            page.goto((tmp_path / "report.html").as_uri())
+            return page
+
+        yield open_report
+
+
+@pytest.fixture(scope="module")
+def seeds(tmp_path_factory):
+    """Two seeds of one rate, the second half as fast, and one of another. Few charts, so that it draws quickly."""
+    results = tmp_path_factory.mktemp("seeds")
+    for name, (lr, seed, seconds) in SEEDS.items():
+        folder = write_run(results, name, lr=lr, seed=seed, step_seconds=seconds, steps=100)
+        pd.read_csv(folder / "evaluations.csv").query("source == 'web'").to_csv(folder / "evaluations.csv", index=False)
+        columns = ["step", "loss", "tokens_seen", "step_seconds"]
+        pd.read_csv(folder / "metrics.csv")[columns].to_csv(folder / "metrics.csv", index=False)
+    write_experiment(results, list(SEEDS), ("optimizer.lr",))
+    write_report(results)
+    return results
+
+
+@pytest.fixture(scope="module")
+def shared_page(browser, seeds):
+    with watched_page(browser) as page:
+        page.goto((seeds / "report.html").as_uri())
+        yield page
+
+
+@pytest.fixture
+def page(shared_page):
+    """The report of `seeds`, as when it is first opened. Loading it anew would take seconds."""
+    go_to(shared_page, "")
+    shared_page.evaluate("() => { document.activeElement.blur(); scrollTo(0, 0) }")
+    return shared_page
+
+
+def go_to(page, fragment):
+    script = """hash => location.hash.slice(1) === hash || new Promise(done => {
+        addEventListener("hashchange", () => done(), {once: true}); location.hash = hash })"""
+    page.evaluate(script, fragment)
+
+
+def drag_to_zoom(page, chart):
+    page.locator(f"#{chart}").scroll_into_view_if_needed()
+    box = page.locator(f"#{chart} .nsewdrag").bounding_box()
+    page.mouse.move(box["x"] + box["width"] / 2, box["y"] + box["height"] / 3)
+    page.mouse.down()
+    page.mouse.move(box["x"] + box["width"] * 0.75, box["y"] + box["height"] - 2, steps=3)
+    page.mouse.up()
+    page.wait_for_function("id => location.hash.includes(`x.${id}=`)", arg=chart)
+
+
+def points_in_sight(page, chart):
+    (left, right), (low, high) = (
+        10 ** np.array(found["range"]) if found["type"] == "log" else found["range"]
+        for found in (axis(page, chart, "xaxis"), axis(page, chart, "yaxis"))
+    )
+    points = [point for trace in traces(page, chart) for point in zip(trace["x"], trace["y"], strict=True)]
+    return sum(left <= x <= right and low <= y <= high for x, y in points)
+
+
+def named(page, chart, name):
+    """The trace that is read when the reader points at this line."""
+    [trace] = [
+        each for each in traces(page, chart) if each["name"] == name and "hovertext" in each and "text" not in each
+    ]
+    return trace
+
+
+def metrics_of(results, run):
+    return pd.read_csv(results / "runs" / run / "metrics.csv")
 
 
 def traces(page, chart):
@@ -78,12 +165,7 @@ def test_axes_smoothing_hover_and_zoom(tmp_path, open_report):
     page.locator("#validation_loss .point").nth(2).hover(force=True)
     assert "at step 100" in page.locator("#validation_loss .hovertext").text_content()
 
-    box = page.locator("#loss .nsewdrag").bounding_box()
-    page.mouse.move(box["x"] + box["width"] / 2, box["y"] + 20)
-    page.mouse.down()
-    page.mouse.move(box["x"] + box["width"] * 0.75, box["y"] + 200, steps=3)
-    page.mouse.up()
-    page.wait_for_function("() => document.getElementById('loss').layout.xaxis.range[0] > 50")
+    drag_to_zoom(page, "loss")
     assert axis(page, "loss", "xaxis")["range"] == pytest.approx([100, 150], abs=3)
 
     page.check("[name=logX]")
@@ -97,53 +179,272 @@ def test_axes_smoothing_hover_and_zoom(tmp_path, open_report):
         assert shown in page.inner_text("main")
 
 
-def test_a_grid_with_a_diverging_rate(tmp_path, open_report):
-    write_grid(tmp_path)
-    page = open_report()
-    assert page.locator("#runs th.setting").all_inner_texts() == ["optimizer.lr", "seed"]
-    assert "lr=0.1,seed=1 diverged at step 60" in page.inner_text("#notices")
-    assert axis(page, "loss", "yaxis")["range"][1] < 10
-    for chart in ("sweep_0", "sweep_1", "seeds_loss", "source_0", "timeline"):
-        assert page.locator(f"#{chart} .point, #{chart} .js-line").count()
+def test_a_zoom_outlasts_other_changes_until_a_double_click(page):
+    drag_to_zoom(page, "loss")
+    zoom = [axis(page, "loss", name)["range"] for name in ("xaxis", "yaxis")]
+    page.uncheck("#controls [value='lr=0.01,seed=1']")
+    assert [axis(page, "loss", name)["range"] for name in ("xaxis", "yaxis")] == zoom
+    in_sight = points_in_sight(page, "loss")
+    page.check("[name=logY]")
+    assert points_in_sight(page, "loss") == in_sight > 50
+    page.locator("#loss .nsewdrag").dblclick(force=True)
+    page.wait_for_function("() => !location.hash.includes('x.loss')")
+    assert points_in_sight(page, "loss") == sum(len(trace["x"]) for trace in traces(page, "loss"))
 
-    for descending in (False, True):
-        page.click("#runs th:has-text('Training loss')")
-        *losses, gap, other_gap = column(page, 7)
-        assert (losses, gap, other_gap) == (sorted(losses, key=float, reverse=descending), "–", "–")
+
+def test_a_download_explains_itself_and_the_files_are_linked(page, seeds):
+    with page.expect_download() as started:
+        page.click("figure:has(#validation_loss) [data-action=svg]")
+    assert started.value.suggested_filename == "study-validation-loss-against-step.svg"
+    texts = set(re.findall(r">([^<>]+)</text>", html.unescape(Path(started.value.path()).read_text())))
+    assert texts >= {"study: Validation loss", "Validation loss", "Step", *SEEDS}
+
+    addresses = page.eval_on_selector_all("a", "links => links.map(link => link.href)")
+    tables = {path for path in seeds.glob("runs/*/*") if path.suffix == ".csv" or path.name == "manifest.json"}
+    assert {Path(unquote(urlparse(each).path)) for each in addresses} == {
+        seeds / "summary.csv",
+        seeds / "plots",
+        *tables,
+    }
+
+
+def test_pointing_at_a_smoothed_curve_gives_the_measured_value(page, seeds):
+    go_to(page, "smoothing=20&hide=lr=0.001,seed=2&hide=lr=0.01,seed=1&marks=0")
+    page.locator("#loss .nsewdrag").scroll_into_view_if_needed()
+    on_smoothed = """() => { const path = [...document.querySelectorAll("#loss .js-line")].at(-1);
+        const {x, y} = path.getPointAtLength(0.7 * path.getTotalLength()).matrixTransform(path.getScreenCTM());
+        return [x, y] }"""
+    page.mouse.move(*page.evaluate(on_smoothed))
+    shown = re.search(r"seed=1([\d.]+) at step (\d+)smoothed: ([\d.]+)", page.text_content("#loss .hovertext"))
+    measured, step, smoothed = map(float, shown.groups())
+    loss = metrics_of(seeds, "lr=0.001,seed=1").set_index("step").loss
+    assert measured == pytest.approx(loss[step], rel=1e-4)
+    assert smoothed == pytest.approx(loss[(loss.index >= step * 0.8) & (loss.index <= step * 1.2)].mean(), rel=1e-4)
+
+
+def test_an_unticked_run_leaves_every_chart(page, seeds):
+    first, second, other = (metrics_of(seeds, name).loss for name in SEEDS)
+    finals = [
+        pd.read_csv(seeds / "runs" / name / "evaluations.csv").query("metric == 'loss'").value.iloc[-1]
+        for name in SEEDS
+    ]
+    np.testing.assert_allclose(named(page, "seeds_loss", "lr=0.001")["y"], (first + second) / 2, rtol=1e-5)
+    sweep = named(page, "sweep_0", "all runs")
+    assert sweep["y"] == pytest.approx([np.mean(finals[:2]), finals[2]])
+    assert sweep["error_y"]["array"] == [pytest.approx(np.std(finals[:2], ddof=1)), None]
+
+    page.uncheck("#controls [value='lr=0.001,seed=1']")
+    np.testing.assert_allclose(named(page, "seeds_loss", "lr=0.001")["y"], second, rtol=1e-5)
+    assert named(page, "sweep_0", "all runs")["y"] == pytest.approx(finals[1:])
+    charts = page.eval_on_selector_all(".chart", "charts => charts.map(c => [c.data, c.closest('figure').innerText])")
+    assert "lr=0.001,seed=2" in str(charts) and "lr=0.001,seed=1" not in str(charts)
 
     page.click("[name=none]")
-    assert traces(page, "validation_loss") == []
-    page.check("#controls [value='lr=0.1,seed=2']")
-    assert [trace["name"] for trace in traces(page, "validation_loss")] == ["lr=0.1,seed=2"]
-    assert axis(page, "loss", "yaxis")["range"][1] > 4e4
+    assert not page.eval_on_selector_all(".chart", "charts => charts.flatMap(chart => chart.data)")
     page.click("[name=all]")
-    assert len(traces(page, "validation_loss")) == 6
+    np.testing.assert_allclose(named(page, "loss", "lr=0.01,seed=1")["y"], other, rtol=1e-5)
+
+
+def test_each_seed_has_its_own_clock(page, seeds):
+    page.select_option("[name=axis]", "seconds")
+    runs = [metrics_of(seeds, name) for name in list(SEEDS)[:2]]
+    mean = named(page, "seeds_loss", "lr=0.001")
+    expected = np.mean([np.interp(mean["x"], run.step_seconds.cumsum(), run.loss) for run in runs], axis=0)
+    np.testing.assert_allclose(mean["y"], expected, rtol=1e-4)
+    ends = [trace["x"][-1] for trace in traces(page, "seeds_loss") if "seed=" in trace["name"]]
+    assert ends == pytest.approx([run.step_seconds.sum() for run in runs]) and len(mean["x"]) > 40
+
+
+def test_the_keyboard_reads_and_zooms(page, seeds):
+    def after(*keys):
+        for key in keys:
+            page.keyboard.press(key)
+        return page.evaluate("() => document.activeElement.closest('figure').querySelector('output').value")
+
+    page.focus("figure:has(#loss) [data-action=png]")
+    loss = metrics_of(seeds, "lr=0.001,seed=2").loss
+    assert after("Tab", "Home", "ArrowRight", "ArrowDown").startswith(f"lr=0.001,seed=2, {loss[1]:.5g} at step 2,")
+    page.wait_for_selector("#loss .hovertext")
+    assert "zoom" in page.inner_text("#keys:visible")
+    assert "at step 100" in after("End", "+", "+")
+    assert axis(page, "loss", "xaxis")["range"] == pytest.approx([75, 100], abs=1.5)
+    after("Shift+ArrowLeft")
+    assert axis(page, "loss", "xaxis")["range"] == pytest.approx([69, 94], abs=1.5)
+    assert "at step 1," in after("0", "Home")
+
+    page.focus("#norms")
+    assert "model.layers.1.mlp.weight" in after("Home", "ArrowDown")
+    page.focus("#timeline")
+    assert "4 ranks" in after("Home")
+    page.locator(".run > summary").first.focus()
+    hidden_or_unmarked = """() => { const at = document.activeElement, bar = document.getElementById("controls");
+        const [own, after] = [getComputedStyle(at), getComputedStyle(at, "::after")];
+        const ring = at.matches(".chart") ? after.borderStyle : own.outlineStyle;
+        return at.getBoundingClientRect().top < bar.getBoundingClientRect().bottom || ring !== "solid" }"""
+    visited = []
+    while "loss" not in visited:
+        page.keyboard.press("Shift+Tab")
+        visited.append(page.evaluate("() => document.activeElement.id"))
+        assert not page.evaluate(hidden_or_unmarked), visited
+
+
+def test_the_address_holds_the_view(page):
+    def view():
+        return page.evaluate("""() => [
+            [...document.querySelectorAll(".chart")].map(c => [c.data, c.layout.xaxis.range, c.layout.yaxis.range]),
+            [...document.forms].map(form => [...new FormData(form)]), document.querySelector("main").innerText]""")
+
+    untouched = view()
+    go_to(page, "axis=nonsense&smoothing=x&hide=gone&x.loss=1~b&x.gone=1~2&sort.runs=gone&norms=gone")
+    assert view() == untouched
+    page.select_option("[name=axis]", "tokens")
+    page.check("[name=logX]")
+    page.uncheck("#controls [value='lr=0.001,seed=2']")
+    page.select_option("[name=tensor]", "weight")
+    for _ in range(2):
+        page.click("#runs th:has-text('Validation loss')")
+    page.locator(".run > summary").last.click()
+    drag_to_zoom(page, "loss")
+    chosen = view()
+    page.reload()
+    assert view() == chosen != untouched
+
+
+def test_on_paper_nothing_is_folded_or_cut_off(page):
+    # This listener runs after the page's own, and so sees what the browser is about to print.
+    page.evaluate("""() => addEventListener("beforeprint", () => { window.printed = {
+        folded: document.querySelectorAll("details:not([open])").length,
+        right: Math.max(...[...document.querySelectorAll("main :is(table, figure, .main-svg)")].map(
+            part => part.getBoundingClientRect().right - document.querySelector("main").getBoundingClientRect().left)),
+        cropped: [...document.querySelectorAll(".chart")].filter(c => c.layout.width !== c.clientWidth).length,
+        legend: document.querySelector("figure:has(#loss) .legend").innerText }}, {once: true})""")
+    width = axis(page, "loss", "width")
+    assert page.pdf(format="A4").startswith(b"%PDF")
+    printed = page.evaluate("() => window.printed")
+    assert (printed["folded"], printed["cropped"], printed["legend"].split()) == (0, 0, list(SEEDS))
+    assert printed["right"] <= 190 / 25.4 * 96  # A4 without its margins, in pixels
+    assert (axis(page, "loss", "width"), page.locator("details[open]").count()) == (width, 0)
+
+
+def test_on_a_phone_a_swipe_over_a_chart_scrolls_the_page(browser, seeds):
+    with watched_page(browser, viewport={"width": 375, "height": 700}, is_mobile=True, has_touch=True) as page:
+        page.goto((seeds / "report.html").as_uri())
+        assert page.evaluate("() => document.documentElement.scrollWidth") == 375
+        page.evaluate("() => document.getElementById('loss').scrollIntoView({block: 'center'})")
+        assert page.locator("#loss .nsewdrag").bounding_box()["width"] > 270
+        top, ranges = page.evaluate("() => scrollY"), [axis(page, "loss", name) for name in ("xaxis", "yaxis")]
+        touch = page.context.new_cdp_session(page)
+        for kind, y in [("touchStart", 420), *(("touchMove", y) for y in (380, 330, 280))]:
+            touch.send("Input.dispatchTouchEvent", {"type": kind, "touchPoints": [{"x": 100 + y // 4, "y": y}]})
+        touch.send("Input.dispatchTouchEvent", {"type": "touchEnd", "touchPoints": []})
+        page.wait_for_function("top => scrollY > top + 80", arg=top)
+        assert [axis(page, "loss", name) for name in ("xaxis", "yaxis")] == ranges
+        assert page.locator("#controls").bounding_box()["y"] < 0
+
+
+def test_a_sweep_in_which_runs_meet_every_fate(tmp_path, open_report):
+    names = write_every_fate(tmp_path)
+    manifest = tmp_path / "runs/lr=0.001/manifest.json"
+    manifest.write_text(manifest.read_text().replace('"ranks": 2', '"ranks": 1'))
+    page = open_report()
+    fates = ["halved", "finished", "finished", "running", "failed", "blew up", "pending", "diverged"]
+    assert (column(page, 2), page.locator("#runs th.setting").all_inner_texts()) == (fates, ["optimizer.lr"])
+    assert page.inner_text("#conclusion p").startswith("lr=0.001 has the lowest validation loss")
+    for notice in ("lr=1e+30 diverged at step 20", "lr=0.01 failed at step 30. ZeroDivisionError", "lr=0.1 blew up"):
+        assert notice in page.inner_text("#notices")
+    # The failed and the diverged run were evaluated at step 0 alone.
+    validation = dict(zip(fates, column(page, 7), strict=True))
+    assert (validation["failed"], validation["diverged"]) == ("–", "–")
+    assert validation["halved"].startswith("(step 50)") and validation["running"].startswith("(step 120)")
+    assert ["preempted", "halved"] in [trace.get("text") for trace in traces(page, "loss")]
+    assert re.search(r"\b1 rank\b", str(traces(page, "timeline")) + str(traces(page, "sizes")))
+    assert "1 ranks" not in str(traces(page, "timeline")) + str(traces(page, "sizes"))
+
+    for chart in ("loss", "validation_loss", "source_0"):
+        assert axis(page, chart, "yaxis")["range"][1] < 11
+    low, high = axis(page, "sweep_0", "yaxis")["range"]
+    assert 2.5 < low < high < 2.8
+    ticks = dict(zip(*(axis(page, "sweep_0", "xaxis")[key] for key in ("tickvals", "ticktext")), strict=True))
+    marks = {trace["name"]: ticks[trace["x"][0]] for trace in traces(page, "sweep_0")[1:]}
+    assert marks == {"diverged": "1e+30", "blew up": "0.1", "failed": "0.01", "halved": "3e-05"}
+    assert np.ptp(np.diff(list(ticks))) == 0
+
+    for heading in ("Run", "optimizer.lr"):
+        for expected in (names, names[::-1]):
+            page.click(f"#runs th:has-text('{heading}')")
+            assert column(page, 1) == expected
+    for descending in (False, True):
+        page.click("#runs th:has-text('Training loss')")
+        *losses, gap, other_gap = column(page, 6)
+        assert (losses, gap, other_gap) == (sorted(losses, key=float, reverse=descending), "–", "–")
+
+    go_to(page, "&".join(f"hide={name}" for name in names[:-1]))
+    assert [trace["name"] for trace in traces(page, "validation_loss")] == ["lr=1e+30"]
+    assert axis(page, "loss", "yaxis")["range"][1] > 4e4
+
+
+def test_rollbacks_parts_probes_experts_averaged_weights_and_standard_errors(tmp_path, open_report):
+    add_all_extras(write_run(tmp_path, "main"))
+    write_experiment(tmp_path, ["main"])
+    page = open_report()
+    abandoned = named(page, "loss", "main, abandoned by rollback 1")
+    assert (abandoned["x"][0], abandoned["x"][-1], max(abandoned["y"])) == (121, 130, 7e3)
+    assert axis(page, "loss", "yaxis")["range"][1] < 10
+    assert page.locator(".rollbacks td").all_inner_texts() == ["130", "120", "[[121, 130]]"]
+    for chart in ("validation_loss", "source_1"):
+        raw, averaged = (named(page, chart, name)["y"] for name in ("main", "main, averaged weights"))
+        np.testing.assert_allclose(np.subtract(raw, averaged), 0.25, atol=1e-4)
+    assert named(page, "task_0", "main")["error_y"]["array"] == [0.02] * 5
+    assert "± 0.0200" in page.inner_text(".evaluations")
+    expected = {"Training z_loss": [0.01] * 200, "Validation z_loss": [0.01] * 5, "entropy": [3.5, 2.5], "rank": [7, 9]}
+    for title, values in (expected | {"Highest load of an expert": [1.9, 1.3]}).items():
+        assert named(page, page.get_attribute(f".chart[aria-label='{title}']", "id"), "main")["y"] == values
+
+
+def test_a_ladder_shows_its_law(tmp_path, open_report):
+    write_ladder(tmp_path)
+    page = open_report()
+    assert "L = 1.700 + 60 / N0.350 + 90 / D0.300" in " ".join(page.inner_text("#law").split())
+    assert [len(trace["x"]) for trace in traces(page, "sweep_0")] == [4, 4, 4]  # although the heads move along
+    size = named(page, "scaling_flops", "64 k parameters")
+    np.testing.assert_allclose(size["y"], ladder_loss(64_000, np.array(size["x"]) / 6 / 64_000))
+    budget = 6 * 64_000 * 40 * TOKENS_PER_STEP
+    for name in ("6.29e10 FLOPs", "the law at 6.29e10 FLOPs"):
+        sizes, losses = (np.array(named(page, "scaling_isoflop", name)[key]) for key in "xy")
+        np.testing.assert_allclose(losses, ladder_loss(sizes, budget / 6 / sizes), rtol=1e-4)
+    held_out = named(page, "scaling_fit", "largest runs, predicted from the others")
+    np.testing.assert_allclose(held_out["y"], ladder_loss(256_000, np.array(held_out["x"])), rtol=1e-3)
 
 
 def test_markup_stays_text(tmp_path, open_report):
     text = "</script><script>window.ran=1</script><b>&amp;"
     folder = write_run(tmp_path, "a", run=text, message=text, warnings=[text], config={"note": text})
-    write_run(tmp_path, "b", config={"note": "plain"})
+    other = write_run(tmp_path, "b", config={"note": "plain"})
     (folder / "samples.json").write_text(json.dumps([{"step": 1, "prompt": text, "text": text}]))
     for name, old in {"evaluations.csv": "wiki", "norms.csv": "layers.0"}.items():
-        (folder / name).write_text((folder / name).read_text().replace(old, text))
+        for table in (folder / name, other / name):
+            table.write_text(table.read_text().replace(old, text))
     write_experiment(tmp_path, ["a", "b"], ("note",), name=text)
     page = open_report()
     assert page.evaluate("() => window.ran") is None
     assert page.locator("script").count() == 3
     assert page.locator(".sample pre").first.text_content() == 2 * text
-    for place in ("h1", "#runs", "#notices", "#timeline", "#sweep_0", "#norms", ".sources"):
+    for place in ("h1", "#runs", "#notices", "#conclusion", "#timeline", "#norms", ".sources", ".loss .legend"):
         assert text in page.text_content(place)
+    assert text[:11] in page.text_content("#sweep_0")  # A long tick is shortened.
 
 
 @pytest.mark.parametrize("steps", [[0], [0, 1, 50]])
-def test_a_study_in_progress(tmp_path, open_report, steps):
+def test_a_study_in_progress_without_evaluations(tmp_path, open_report, steps):
     for seed, count in enumerate(steps):
-        write_run(tmp_path, f"seed={seed}", seed=seed, steps=count, state="running" if count else "pending")
+        state = "running" if count else "pending"
+        (write_run(tmp_path, f"seed={seed}", seed=seed, steps=count, state=state) / "evaluations.csv").unlink()
     write_experiment(tmp_path, [f"seed={seed}" for seed in range(len(steps))], ("seed",))
     page = open_report()
     assert column(page, 2) == ["running" if count else "pending" for count in steps]
     assert page.locator("#loss .js-line").count() > 0 if any(steps) else "No step" in page.inner_text("main")
+    assert page.locator("#validation_loss").count() == 0
+    assert not re.search(r"\b(nan|None|undefined)\b", page.inner_text("main"))
 
 
 def test_a_long_run_is_small_and_shows_a_one_step_spike(tmp_path, open_report):

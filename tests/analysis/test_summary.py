@@ -3,18 +3,22 @@ import json
 import math
 import subprocess
 import sys
+from dataclasses import replace
+from itertools import pairwise
 from pathlib import Path
 
+import matplotlib as mpl
 import numpy as np
 import pandas as pd
 import pytest
 
 from analysis import curves, study
 from analysis.charts import make_charts
-from analysis.plots import write_plots
-from analysis.results import read_experiment
-from analysis.summary import write_summary
-from tests.analysis.made_up_results import write_experiment, write_grid, write_run
+from analysis.plots import STYLE, draw_figure, write_plots
+from analysis.results import Experiment, read_experiment, read_run
+from analysis.summary import distinct_allocations, write_summary
+from analysis.sweeps import sweep_charts
+from tests.analysis.made_up_results import write_experiment, write_grid, write_result, write_run
 
 EVALUATIONS = """step,split,source,metric,value
 0,validation,NA,loss,9
@@ -50,6 +54,8 @@ def test_figures_worked_out_by_hand(tmp_path, last, final):
         {"run": "main", "state": "finished", "optimizer.lr": "0.0006", "steps": "2", "tokens": "128"}
         | {"final_loss": "6.25", "final_validation_loss": final, "best_validation_loss": "3.0"}
         | {"best_validation_step": "1", "test_loss": "5.0", "goodput": str((4 * 1 + 2 * 1) / (4 * 1.5 + 2 * 1))}
+        | {"final_validation_step": "2", "final_ema_loss": "", "parameters": "1300000"}
+        | {"non_embedding_parameters": "1000000", "flops": str(8e6 * 128), "device_hours": str((3 + 1) / 3600)}
     ]
 
 
@@ -60,6 +66,14 @@ def test_a_pending_run_has_a_row_and_a_formula_stays_text(tmp_path):
     [row] = summary_rows(tmp_path)
     assert (row["note"], row["offset"], json.loads(row["mixture"])) == ("'=1+1", "-1", {"a": 1})
     assert (row["state"], row["steps"], row["final_loss"], row["goodput"]) == ("pending", "0", "", "")
+
+
+def test_a_shared_trunk_counts_once_in_the_total(tmp_path):
+    job = {"job_id": "7", "started": 5.0, "ranks": 1}
+    write_result(tmp_path, "long", 3, allocations=[job | {"seconds": 100}])
+    write_result(tmp_path, "short", 3, allocations=[job | {"seconds": 40}, job | {"started": 60.0, "seconds": 9}])
+    write_experiment(tmp_path, ["long", "short"])
+    assert sorted(each["seconds"] for each in distinct_allocations(read_experiment(tmp_path).runs)) == [9, 100]
 
 
 def test_results_of_another_format_are_refused(tmp_path):
@@ -97,8 +111,36 @@ def test_seeds_and_sweeps_leave_out_diverged_runs(tmp_path):
     finished = pd.DataFrame(summary_rows(tmp_path)).query("state == 'finished'").set_index("optimizer.lr")
     expected = finished.final_validation_loss.astype(float).groupby(float).mean()
     [line] = charts["sweep_0"].lines
-    assert line.curve.to_dict() == pytest.approx(expected.to_dict())
-    assert charts["sweep_0"].tick_labels == ["0.0003", "0.001", "0.1 (diverged)"]
+    ticks = {place: float(label) for place, label in charts["sweep_0"].ticks}
+    assert line.curve.rename(ticks).to_dict() == pytest.approx(expected.to_dict())
+    assert {(ticks[mark.x], mark.fate) for mark in charts["sweep_0"].marks} == {(0.1, "diverged")}
+    diverged = pd.DataFrame(summary_rows(tmp_path)).query("state == 'diverged'")
+    assert {*diverged.final_loss, *diverged.final_validation_loss} == {""}
+
+
+@pytest.mark.parametrize(
+    "values",
+    [
+        [0.0001, 0.0003, 0.001, 1e30],
+        [0, 0.001, 0.01, 0.1],
+        [1e-05 * 1.5**n for n in range(12)],
+        range(100, 900, 50),
+        [f"a/long/path/to/corpus-{n}.jsonl" for n in range(4)],
+    ],
+)
+def test_the_ticks_of_a_sweep_do_not_overlap(tmp_path, values):
+    run = read_run(write_result(tmp_path, "a", 3), 100)
+    runs = [replace(run, name=str(value), manifest=run.manifest | {"config": {"key": value}}) for value in values]
+    with mpl.rc_context(STYLE):
+        figure = draw_figure(list(sweep_charts(Experiment("study", runs, ["key"]))), runs)
+        figure.draw_without_rendering()
+    labels = figure.axes[0].get_xticklabels()
+    boxes = [label.get_window_extent() for label in labels]
+    assert len(labels) >= 4
+    if slant := math.radians(labels[0].get_rotation()):
+        assert min(np.diff([box.x1 for box in boxes])) * math.sin(slant) >= 8 * figure.dpi / 72
+    else:
+        assert all(left.x1 < right.x0 for left, right in pairwise(boxes))
 
 
 def test_only_differing_settings_and_environments_are_pointed_out(tmp_path):
@@ -109,6 +151,11 @@ def test_only_differing_settings_and_environments_are_pointed_out(tmp_path):
     write_experiment(tmp_path, ["a", "b", "c"])
     experiment = read_experiment(tmp_path)
     assert study.differing_settings(experiment) == ["peft", "train.steps"]
+    assert [(row["peft"], row["train.steps"]) for row in summary_rows(tmp_path)] == [
+        ("", "5"),
+        ('{"rank": 8}', "9"),
+        ("", "5"),
+    ]
     assert study.notices(experiment.runs) == [
         "The runs differ in hardware: NVIDIA H100 (a); EPYC (b)",
         "The runs differ in torch: 2.13.0 (a); 2.12.0 (b)",
@@ -144,6 +191,6 @@ def test_plots_in_three_formats_replace_earlier_ones(tmp_path):
     ]
 
 
-def test_analysis_imports_neither_torch_nor_training():
-    check = "import sys, analysis.plots, analysis.report; assert not {'torch', 'training'} & set(sys.modules)"
+def test_analysis_imports_neither_torch_nor_training_nor_yet_scipy():
+    check = "import sys, analysis.plots, analysis.report; assert not {'torch', 'training', 'scipy'} & set(sys.modules)"
     subprocess.run([sys.executable, "-c", check], check=True, cwd=Path(__file__).parents[2])

@@ -77,7 +77,6 @@ def _parser() -> argparse.ArgumentParser:
     inspect.add_argument("--step", type=int, help="default: the one that began each spike, or else the first")
     inspect.add_argument("--rollback", type=int, metavar="N", help="look at the steps that this rollback abandoned")
     inspect.add_argument("--documents", action="store_true", help="name the file and line of each document")
-    add("report", "write the results and the report from what there is so far", runs=False)
     fit = add("fit", "fit a scaling law to the runs, or to a table", runs=False)
     fit.add_argument("table", type=Path, nargs="?", metavar="CSV", help="with the columns parameters, tokens and loss")
     fit.add_argument("--flops", type=float, action="append", default=[], help="a budget to find the best size for")
@@ -85,6 +84,9 @@ def _parser() -> argparse.ArgumentParser:
     diff = add("diff", "show what differs between two runs, and at which step they part", runs=False)
     for letter in "ab":
         diff.add_argument(letter, metavar=letter.upper(), help="RUN, EXPERIMENT/RUN, or a run's folder of results")
+    report = add("report", "write the results and the report so far, or compare experiments", runs=False)
+    report.add_argument("experiments", nargs="*", metavar="EXPERIMENT", help="a name, settings file or results folder")
+    report.add_argument("-o", "--output", type=Path, metavar="DIR", help="of a comparison; default: results/A-vs-B")
     add("prepare", "tokenize and check without Snakemake, and print each run's file for torchrun")
     commands.add_parser("schema", help="print the settings' JSON schema").add_argument(
         "--markdown", action="store_true", help="print the reference page instead"

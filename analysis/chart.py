@@ -1,0 +1,77 @@
+"""What a chart consists of. The static figures and the report render the same ones."""
+
+from dataclasses import dataclass, field
+from enum import IntEnum
+from typing import Literal, NamedTuple
+
+import pandas as pd
+
+Section = Literal[
+    "loss", "training", "objective", "probes", "experts", "seeds", "sources", "tasks", "sweeps", "scaling"
+]
+Scale = Literal["linear", "log"]
+Style = Literal["solid", "dashed", "dotted", "points", "rings"]
+
+
+class Unrest(IntEnum):
+    """The calmest lines of a chart set the top of its frame. The others leave it, instead of flattening the rest."""
+
+    CALM = 0
+    SPIKED = 1
+    BROKEN = 2
+    NEVER_SETS_THE_TOP = 3
+
+
+class Point(NamedTuple):
+    """One run's result. Those of a line that have the same `x` are drawn as their mean."""
+
+    run: str
+    x: float
+    y: float
+
+
+class Mark(NamedTuple):
+    """A run without a result. It is drawn at the top of the frame, and so does not set the axis."""
+
+    run: str
+    x: float
+    fate: str
+
+
+@dataclass
+class Line:
+    label: str
+    runs: list[str]
+    """The runs that it is made from. Without any it is a guide, such as a fitted law."""
+    curve: pd.Series
+    means: pd.Series | None = None
+    """For a noisy curve: its bucket means."""
+    spread: pd.Series | None = None
+    """The standard deviation over seeds, or a task's standard error."""
+    points: list[Point] = field(default_factory=list)
+    style: Style = "solid"
+    colour: str | None = None
+    """Default: that of its first run."""
+    unrest: Unrest = Unrest.CALM
+    in_legend: bool = True
+
+    @classmethod
+    def through(cls, label: str, points: list[Point], style: Style = "solid", colour: str | None = None) -> "Line":
+        by_x = pd.Series([point.y for point in points], [point.x for point in points], dtype=float).groupby(level=0)
+        runs = [point.run for point in points]
+        return cls(label, runs, by_x.mean(), spread=by_x.std(), points=points, style=style, colour=colour)
+
+
+@dataclass
+class Chart:
+    name: str
+    section: Section
+    title: str
+    lines: list[Line]
+    against: str | None = None
+    """What is on the x axis; None where that is the step."""
+    scale: Scale = "linear"
+    ticks: list[tuple[float, str]] = field(default_factory=list)
+    """Places on the x axis and their labels. Default: round numbers."""
+    marks: list[Mark] = field(default_factory=list)
+    note: str = ""

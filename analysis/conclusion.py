@@ -1,0 +1,158 @@
+"""The report's headline: which setting is best, and how sure that is."""
+
+import math
+import statistics
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from analysis import study, summary
+from analysis.results import Experiment, Run
+from analysis.text import counted, decimal, is_number, listed, setting_text
+
+CONFIDENCE = 0.95
+# A longer run nearly always wins, so that the longest one does is no reason to widen a grid.
+LENGTHS = ("train.steps", "train.epochs", "train.tokens", "train.tokens_per_parameter", "train.flops")
+NOTABLY_MORE_FLOPS = 1.1
+
+
+@dataclass(frozen=True)
+class Candidate:
+    """A setting, with the final loss of each seed that finished."""
+
+    label: str
+    runs: list[Run]
+    losses: list[float]
+
+    @property
+    def mean(self) -> float:
+        return statistics.fmean(self.losses)
+
+    @property
+    def error(self) -> float:
+        """The standard error of the mean. It takes two seeds."""
+        return statistics.stdev(self.losses) / math.sqrt(len(self.losses))
+
+    @property
+    def interval(self) -> tuple[float, float] | None:
+        if len(self.losses) < 2:
+            return None
+        reach = _t_value(len(self.losses) - 1) * self.error
+        return self.mean - reach, self.mean + reach
+
+    def is_clearly_below(self, other: "Candidate") -> bool:
+        """Welch's test, which allows one setting to be noisier than the other."""
+        if not (error := math.hypot(self.error, other.error)):
+            return self.mean < other.mean
+        freedom = error**4 / sum(each.error**4 / (len(each.losses) - 1) for each in (self, other))
+        return other.mean - self.mean > _t_value(freedom) * error
+
+
+@dataclass(frozen=True)
+class Conclusion:
+    headline: str
+    remarks: list[str]
+
+
+def conclude(experiment: Experiment) -> Conclusion:
+    kind, losses = summary.results_of(experiment.runs)
+    settings = study.repeats(experiment.runs)
+    ranked = _candidates(settings, losses)
+    left_out = list(_left_out(settings, ranked, losses))
+    if not ranked:
+        return Conclusion("No run has a final loss, so there is no best setting.", left_out)
+    if spoiler := study.what_spoils_comparing([candidate.runs[0] for candidate in ranked]):
+        headline = f"There is no single best setting, because the runs differ in the {spoiler}."
+        return Conclusion(headline, [*_winners_of_groups(ranked, kind), *left_out])
+    best = ranked[0]
+    if len(settings) == 1:
+        headline = f"The {kind} is {_result(best)}."
+    elif len(ranked) == 1:
+        headline = f"{best.label} is the only setting that can be ranked. Its {kind} is {_result(best)}."
+    else:
+        headline = f"{best.label} has the lowest {kind}: {_result(best)}."
+    remarks = [*_lead(ranked), *_edges(experiment, best), *left_out]
+    if kind == "training loss":
+        remarks.append("Nothing was validated, so this is the loss of one last batch. Set data.holdout to do better.")
+    return Conclusion(headline, remarks)
+
+
+def _candidates(settings: dict[str, list[Run]], losses: dict[str, float]) -> list[Candidate]:
+    """Best first. A setting with a broken seed counts only if all have one: its other seeds were the lucky ones."""
+    found = []
+    for label, group in settings.items():
+        by_seed = {run.setting("seed"): run for run in group if run.name in losses}
+        if runs := list(by_seed.values()):
+            found.append(Candidate(label, runs, [losses[run.name] for run in runs]))
+    sound = [each for each in found if not any(run.is_broken for run in settings[each.label])]
+    return sorted(sound or found, key=lambda candidate: candidate.mean)
+
+
+def _result(candidate: Candidate) -> str:
+    if not (interval := candidate.interval):
+        return f"{decimal(candidate.mean)}, from one seed"
+    span = f"{CONFIDENCE:.0%} interval {decimal(interval[0])} to {decimal(interval[1])}"
+    return f"{decimal(candidate.mean)}, the mean of {len(candidate.losses)} seeds ({span})"
+
+
+def _lead(ranked: list[Candidate]) -> Iterator[str]:
+    best, *others = ranked
+    if not others:
+        return
+    lead = f"Its lead of {decimal(others[0].mean - best.mean)} over {others[0].label}"
+    tested = [other for other in others if len(other.losses) > 1] if len(best.losses) > 1 else []
+    tied = [other.label for other in tested if not best.is_clearly_below(other)]
+    if not tested or tested[0] is not others[0]:
+        yield f"{lead} may be luck: one seed does not show the noise. Sweep the seed to measure it."
+    elif others[0].label in tied:
+        yield f"{lead} is within the noise between seeds. It would take more seeds to tell them apart."
+    else:
+        yield f"{lead} is larger than the noise between seeds."
+    if tied := [label for label in tied if label != others[0].label]:
+        yield f"Its lead over {listed(tied)} is within the noise."
+    cost, other_cost = (summary.flops(candidate.runs[0]) for candidate in ranked[:2])
+    if cost > NOTABLY_MORE_FLOPS * other_cost > 0:
+        yield f"It took {cost / other_cost:.1f} times the FLOPs of {others[0].label}."
+
+
+def _edges(experiment: Experiment, best: Candidate) -> Iterator[str]:
+    """A value counts as tried even if its runs diverged or were halved."""
+    keys, winner = study.deciding_settings(experiment), best.runs[0]
+    for key in keys:
+        groups = study.alike_in(experiment.runs, [other for other in keys if other != key])
+        neighbours = next(group for group in groups if any(run is winner for run in group))
+        value, tried = winner.setting(key), [run.setting(key) for run in neighbours]
+        if key in LENGTHS or not all(map(is_number, tried)) or len(set(tried)) < 2:
+            continue
+        edge = f"Its {key}, {setting_text(value)}, lies at the edge of the grid"
+        if value == max(tried):
+            yield f"{edge}: a higher value may be better still."
+        elif value == min(tried) != 0:
+            yield f"{edge}: a lower value may be better still."
+
+
+def _winners_of_groups(ranked: list[Candidate], kind: str) -> Iterator[str]:
+    by_first_run = {candidate.runs[0].name: candidate for candidate in ranked}
+    for runs in study.comparable_groups([candidate.runs[0] for candidate in ranked]):
+        if len(group := [by_first_run[run.name] for run in runs]) > 1:
+            among = f"Among {listed([candidate.label for candidate in group])}"
+            yield " ".join([f"{among}, {group[0].label} has the lowest {kind}: {_result(group[0])}.", *_lead(group)])
+
+
+def _left_out(settings: dict[str, list[Run]], ranked: list[Candidate], losses: dict[str, float]) -> Iterator[str]:
+    labels = {candidate.label for candidate in ranked}
+    broken = [label for label, group in settings.items() if any(run.is_broken for run in group)]
+    if unranked := [label for label in broken if label not in labels]:
+        yield f"Not ranked, because at least one seed diverged or blew up: {listed(unranked)}."
+    if lucky := [label for label in broken if label in labels]:
+        yield f"Seeds that diverged or blew up are left out, so the result is too good for {listed(lucky)}."
+    if halved := [label for label, group in settings.items() if any(run.state == "halved" for run in group)]:
+        yield f"Not ranked, because halving stopped them while they were behind: {listed(halved)}."
+    runs = [run for group in settings.values() for run in group]
+    if missing := [run for run in runs if run.name not in losses and not run.is_broken and run.state != "halved"]:
+        yield f"This may change: there is no final loss for {counted(len(missing), 'run')} ({study.names(missing)})."
+
+
+def _t_value(freedom: float) -> float:
+    from scipy.special import stdtrit  # late: a run without seeds should not wait for SciPy
+
+    return float(stdtrit(freedom, (1 + CONFIDENCE) / 2))

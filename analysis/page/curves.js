@@ -1,0 +1,81 @@
+// The charts that have steps, tokens, FLOPs or time on their x axis.
+
+const Y_AXES = { learning_rate: { exponentformat: "e" }, mfu: { tickformat: ".1~%" }, throughput: { rangemode: "tozero" } };
+const EVENT_SYMBOLS = { interruption: "diamond", rollback: "triangle-left", end: "square" };
+const LABEL_SIDES = { interruption: "top right", rollback: "bottom center", end: "top left" };
+const MOST_LABELLED_EVENTS = 6;
+
+const placed = (run, steps, view) => steps.map((step) => AXES[view.axis].at(run, step));
+
+function curveTraces(line, view) {
+  const run = runs.get(line.runs[0]);
+  const x = placed(run, line.x, view);
+  const smoothed = line.means && view.smoothing ? smooth(line.means, view.smoothing) : null;
+  const hovertext = line.x.map((step, i) => {
+    const error = line.spread?.[i] == null ? "" : ` ± ${rounded(line.spread[i], 2)}`;
+    const place = view.axis === "step" ? "" : ` (${AXES[view.axis].tell(x[i])})`;
+    const average = smoothed ? `<br>smoothed: ${rounded(interpolate(smoothed.x, smoothed.y, step))}` : "";
+    return `${literal(line.label)}<br><b>${rounded(line.y[i])}</b>${error} at step ${whole(step)}${place}${average}`;
+  });
+  if (!smoothed) return [lineTrace(line, x, line.y, { hovertext, ...(line.spread && { error_y: errorBars(line, line.spread) }) })];
+  const faint = { opacity: 0.25, mode: "lines", line: { color: run.colour, width: 1 }, showlegend: false };
+  return [
+    lineTrace(line, x, line.y, { hovertext, ...faint }),
+    lineTrace(line, placed(run, smoothed.x, view), smoothed.y, { hoverinfo: "skip" }),
+  ];
+}
+
+// Each seed is placed by its own clock, and the mean is taken at equal x.
+function seedTraces(line, source, view) {
+  const seeds = source.lines
+    .filter((own) => own.style === "solid" && line.runs.includes(own.runs[0]) && view.shows(own.runs[0]))
+    .map((own) => ({ own, x: placed(runs.get(own.runs[0]), (own.means ?? own).x, view), y: (own.means ?? own).y }));
+  if (!seeds.length) return [];
+  const columns = sideBySide(seeds);
+  const [x, means, spreads] = [columns.map((c) => c.x), columns.map((c) => mean(c.values)), columns.map((c) => deviation(c.values))];
+  const hovertext = columns.map(({ values }, i) => {
+    const spread = values.length > 1 ? ` ± ${rounded(spreads[i], 2)}` : "";
+    return `${literal(line.label)}<br><b>${rounded(means[i])}</b>${spread} at ${AXES[view.axis].tell(x[i])}<br>${counted(values.length, "seed")}`;
+  });
+  const quiet = { mode: "lines", hoverinfo: "skip", showlegend: false };
+  const edge = (sign, rest) => lineTrace(line, x, means.map((y, i) => y + sign * spreads[i]), { ...quiet, line: { width: 0 }, ...rest });
+  const colour = runs.get(line.runs[0]).colour;
+  // Seeds take the same steps, but not the same time.
+  const apart = view.axis === "seconds" ? seeds : [];
+  return [
+    edge(-1),
+    edge(1, { fill: "tonexty", fillcolor: `${colour}30` }),
+    ...apart.map((seed) => lineTrace(seed.own, seed.x, seed.y, { ...quiet, line: { color: colour, width: 0.6 } })),
+    lineTrace(line, x, means, { hovertext }),
+  ];
+}
+
+function eventTraces(lines, view) {
+  const eventsOf = (line) => runs.get(line.runs[0]).events;
+  const marked = lines.filter((line) => line.style === "solid" && eventsOf(line).length);
+  const isLabelled = lines.filter((line) => line.style === "solid").length === 1 && marked.flatMap(eventsOf).length <= MOST_LABELLED_EVENTS;
+  return marked.map((line) => {
+    const [run, events, curve] = [runs.get(line.runs[0]), eventsOf(line), line.means ?? line];
+    const steps = events.map((event) => Math.min(event.step, line.x.at(-1)));
+    return lineTrace(line, placed(run, steps, view), steps.map((step) => interpolate(curve.x, curve.y, step)), {
+      text: events.map((event) => literal(event.text)),
+      hovertext: events.map((event) => `${literal(line.label)}<br><b>${literal(event.text)}</b> at step ${whole(event.step)}`),
+      mode: isLabelled ? "markers+text" : "markers",
+      textposition: events.map((event) => LABEL_SIDES[event.kind]),
+      marker: { symbol: events.map((event) => EVENT_SYMBOLS[event.kind]), size: 8, color: "white", line: { color: run.colour, width: 1.6 } },
+      showlegend: false,
+      meta: {},
+    });
+  });
+}
+
+function drawCurves(chart, view) {
+  const lines = chart.lines.filter((line) => line.runs.some(view.shows));
+  const source = data.charts.find((other) => `seeds_${other.name}` === chart.name);
+  const traces = lines.flatMap((line) => (source ? seedTraces(line, source, view) : curveTraces(line, view)));
+  traces.sort((a, b) => (a.opacity ?? 1) - (b.opacity ?? 1)); // No run's noise covers another's mean.
+  if (chart.name === "loss" && view.marks) traces.push(...eventTraces(lines, view));
+  const xaxis = { title: { text: AXES[view.axis].title }, type: view.logX ? "log" : "linear" };
+  if (view.axis === "flops") xaxis.exponentformat = "power";
+  draw(chart.name, traces, { xaxis, yaxis: { type: view.logY ? "log" : "linear", ...Y_AXES[chart.name] } });
+}

@@ -1,0 +1,35 @@
+// Sorts the tables.
+
+const NUMBER = /((?:(?<=^|[=\s\[,])-)?\d+(?:\.\d+)?(?:e[+-]?\d+)?)/;
+const tables = [...document.querySelectorAll("table.sortable")];
+const firstOrders = new Map(tables.map((table) => [table, [...table.tBodies[0].rows]]));
+
+// The numbers within a text are compared as numbers, so `lr=3e-05` comes before `lr=0.001`, and that before `lr=0.01`.
+function compareTexts(a, b) {
+  const [left, right] = [a.split(NUMBER), b.split(NUMBER)];
+  for (let i = 0; i < Math.min(left.length, right.length); i++) {
+    const order = i % 2 ? left[i] - right[i] : left[i].localeCompare(right[i], "en");
+    if (order) return order;
+  }
+  return left.length - right.length;
+}
+
+function sortTables() {
+  for (const table of tables) {
+    const { column, descending } = sortings.get(table.id) ?? {};
+    const headings = [...table.tHead.rows[0].cells];
+    const index = headings.findIndex((heading) => heading.textContent === column);
+    for (const heading of headings) heading.ariaSort = heading === headings[index] ? (descending ? "descending" : "ascending") : null;
+    const value = (row) => row.cells[index].dataset.value ?? row.cells[index].textContent;
+    // Gaps go last in both directions.
+    const compare = (a, b) => (a === "" || b === "" ? (a === "") - (b === "") : (descending ? -1 : 1) * compareTexts(a, b));
+    const rows = firstOrders.get(table);
+    table.tBodies[0].append(...(index < 0 ? rows : rows.toSorted((a, b) => compare(value(a), value(b)))));
+  }
+}
+
+function sortBy(heading) {
+  sortings.set(heading.closest("table").id, { column: heading.textContent, descending: heading.ariaSort === "ascending" });
+  sortTables();
+  saveView();
+}

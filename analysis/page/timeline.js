@@ -1,0 +1,60 @@
+// Each run's allocations along the clock, and how many ranks it had.
+
+const ENDS = { finished: "#1a9468", running: "#2563b8", preempted: "#e0701a", "time limit": "#b58a00", stopped: "#5f6b7a" };
+const FAULTS = ["#c8344b", "#7d55c7", "#cf5fa8", "#7d1c30", "#472a80"];
+
+// Names on a y axis may take a share of the chart's width.
+function rowLabels(id, names) {
+  const most = 2 * Math.round(document.getElementById(id).clientWidth / 40);
+  return names.map((name) => literal(shortened(name, most)));
+}
+
+function drawTimeline(view) {
+  const rows = data.runs.filter((run) => view.shows(run.name) && run.allocations.length);
+  const bars = rows.flatMap((run, row) => run.allocations.map((allocation) => ({ ...allocation, row, run: run.name })));
+  const start = lowest(bars.map((bar) => bar.started));
+  const [unit, name] = timeUnit(highest(bars.map((bar) => bar.started + bar.seconds)) - start);
+  const reasons = [...new Set(bars.map((bar) => bar.reason))];
+  const faults = reasons.filter((reason) => !ENDS[reason]);
+  const traces = reasons.map((reason) => {
+    const own = bars.filter((bar) => bar.reason === reason);
+    return {
+      type: "bar", orientation: "h", name: literal(reason), width: 0.7, showlegend: true,
+      y: own.map((bar) => bar.row),
+      base: own.map((bar) => (bar.started - start) / unit),
+      x: own.map((bar) => bar.seconds / unit),
+      marker: { color: ENDS[reason] ?? FAULTS[faults.indexOf(reason) % FAULTS.length], line: { color: "white", width: 1 } },
+      hoverinfo: "text",
+      hovertext: own.map((bar) => [
+        `${bar.run}: ${reason}`,
+        `job ${bar.job_id ?? "unknown"}, ${counted(bar.ranks, "rank")}`,
+        bar.last_step >= bar.first_step ? `steps ${whole(bar.first_step)} to ${whole(bar.last_step)}` : "no step",
+        `goodput ${Math.round((100 * bar.kept_seconds) / (bar.seconds || 1))}%`,
+      ].map(literal).join("<br>")),
+    };
+  });
+  const xaxis = { title: { text: `Time since the first start (${name})` } };
+  const yaxis = {
+    tickvals: [...rows.keys()], ticktext: rowLabels("timeline", rows.map((run) => run.name)),
+    range: [Math.max(rows.length, 1) - 0.5, -0.5], showgrid: false, ticklabelstandoff: 8,
+  };
+  document.getElementById("timeline").style.height = `${Math.min(80 + 22 * rows.length, isPrinting() ? 900 : Infinity)}px`;
+  draw("timeline", traces, { xaxis, yaxis, barmode: "overlay" });
+  if (document.getElementById("sizes")) drawSizes(rows, (moment) => (moment - start) / unit, xaxis);
+}
+
+// Between two allocations a run has no ranks.
+function drawSizes(rows, place, xaxis) {
+  const traces = rows.map((run) => {
+    const y = run.allocations.flatMap(({ ranks }) => [0, ranks, ranks, 0]);
+    return {
+      mode: "lines", name: literal(run.name), line: { color: run.colour, width: 2 }, showlegend: true, y,
+      x: run.allocations.flatMap(({ started, seconds }) => [started, started, started + seconds, started + seconds].map(place)),
+      hoverinfo: "text",
+      hovertext: y.map((ranks) => `${literal(run.name)}<br><b>${counted(ranks, "rank")}</b>`),
+    };
+  });
+  const most = Math.max(1, highest(traces.flatMap((line) => line.y)));
+  const yaxis = { title: { text: "Ranks" }, rangemode: "tozero", dtick: Math.max(1, 2 ** Math.ceil(Math.log2(most / 4))) };
+  draw("sizes", traces, { xaxis, yaxis });
+}

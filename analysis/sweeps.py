@@ -1,0 +1,49 @@
+"""The final loss against each swept setting."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from analysis import study, summary
+from analysis.chart import Chart, Line, Mark, Point, Scale
+from analysis.results import Experiment
+from analysis.text import is_number, setting_text
+
+MOST_TICKS = 12
+MARKED_FATES = ("diverged", "blew up", "failed", "halved")
+
+
+def sweep_charts(experiment: Experiment) -> Iterator[Chart]:
+    """A line per combination of the other settings. Keys that move together share the chart of the first."""
+    runs, deciding = experiment.runs, study.deciding_settings(experiment)
+    kind, losses = summary.results_of(runs)
+    for number, key in enumerate(experiment.swept):
+        if key not in deciding and (key != "seed" or not study.seed_groups(runs)):
+            continue
+        scale, places, ticks = _axis([run.setting(key) for run in runs], evenly=key == "seed")
+        place = {run.name: x for run, x in zip(runs, places, strict=True)}
+        lines = []
+        for group in study.alike_in(runs, [other for other in deciding if other != key]):
+            points = [Point(run.name, place[run.name], losses[run.name]) for run in group if run.name in losses]
+            lines.append(Line.through(study.shared_name(group) or "all runs", points))
+        marks = [Mark(run.name, place[run.name], run.fate) for run in runs if run.fate in MARKED_FATES]
+        yield Chart(f"sweep_{number}", "sweeps", f"Final {kind}", lines, key, scale, ticks, marks)
+
+
+def _axis(values: list[Any], *, evenly: bool) -> tuple[Scale, list[float], list[tuple[float, str]]]:
+    """The scale, each value's place, and the ticks. Values are spaced evenly where their labels would crowd."""
+    labels = [f"{value:.10g}" if isinstance(value, float) else setting_text(value) for value in values]
+    if all(map(is_number, values)):
+        ticks = sorted(dict(zip(values, labels, strict=True)).items())
+        scale: Scale = "log" if ticks[0][0] > 0 and ticks[-1][0] >= 8 * ticks[0][0] else "linear"
+        if len(ticks) > MOST_TICKS:
+            return scale, values, []
+        numbers = np.array([value for value, _ in ticks], dtype=float)
+        gaps = np.diff(np.log(numbers) if scale == "log" else numbers)
+        if not evenly and (len(gaps) < 2 or gaps.min() >= gaps.mean() / 2):
+            return scale, values, ticks
+        order = [label for _, label in ticks]
+    else:
+        order = list(dict.fromkeys(labels))
+    return "linear", [order.index(label) for label in labels], list(enumerate(order))
