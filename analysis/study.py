@@ -11,6 +11,8 @@ from analysis.text import listed, setting_text
 
 # Sections that say where and how a run is watched, not what it computes.
 INCIDENTAL = ("name", "store", "on_code_change", "resources", "tracking", "upload", "checkpoint", "monitor")
+# The objectives under which a run's `loss` is the plain cross-entropy, whatever their other settings.
+MEASURE_CROSS_ENTROPY = ("cross_entropy",)
 SEED_IN_NAME = re.compile(r"[,_.+-]?\bseed=?\d+|_seed=?\d+")
 PALETTE = (
     *("#2563b8", "#e0701a", "#1a9468", "#c8344b", "#7d55c7", "#0f9bb5", "#b58a00", "#cf5fa8", "#5f6b7a", "#7a9a1e"),
@@ -107,7 +109,7 @@ def yardstick(run: Run) -> dict[str, str]:
 
 def _measured_objective(run: Run) -> Any:
     objective = run.setting("objective") or {}
-    return objective if objective.get("name", "cross_entropy") != "cross_entropy" else "cross_entropy"
+    return "cross-entropy" if objective.get("name", "cross_entropy") in MEASURE_CROSS_ENTROPY else objective
 
 
 def comparable_groups(runs: list[Run]) -> list[list[Run]]:

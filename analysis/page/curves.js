@@ -2,7 +2,7 @@
 
 const Y_AXES = { learning_rate: { exponentformat: "e" }, mfu: { tickformat: ".1~%" }, throughput: { rangemode: "tozero" } };
 const EVENT_SYMBOLS = { interruption: "diamond", rollback: "triangle-left", end: "square" };
-const LABEL_SIDES = { interruption: "top right", rollback: "bottom center", end: "top left" };
+const LABEL_SIDES = { interruption: "top right", rollback: "bottom left", end: "top left" };
 const MOST_LABELLED_EVENTS = 6;
 
 const placed = (run, steps, view) => steps.map((step) => AXES[view.axis].at(run, step));

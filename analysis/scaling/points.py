@@ -19,7 +19,7 @@ class CannotFit(ValueError):
 
 def points_of(runs: list[Run]) -> pd.DataFrame:
     """For each size and length: the final validation loss of the best setting, as the mean over its seeds."""
-    by_name = {run.name: run for run in runs}
+    by_name = {(run.experiment, run.manifest["run"]): run for run in runs}
     finished = [run for run in runs if run.fate == "finished" and _is_from_scratch(run, by_name)]
     if not finished:
         raise CannotFit("no run that trains a model from scratch has finished")
@@ -38,10 +38,11 @@ def points_of(runs: list[Run]) -> pd.DataFrame:
     return table.sort_values(COLUMNS).drop_duplicates(["parameters", "tokens"]).reset_index(drop=True)
 
 
-def _is_from_scratch(run: Run, runs: dict[str, Run]) -> bool:
+def _is_from_scratch(run: Run, runs: dict[tuple[str, str], Run]) -> bool:
     """Otherwise the model has seen more tokens than the run counts."""
     if origin := run.setting("from"):
-        return origin["load"] == "all" and origin["run"] in runs and _is_from_scratch(runs[origin["run"]], runs)
+        parent = runs.get((run.experiment, origin["run"]))
+        return origin["load"] == "all" and parent is not None and _is_from_scratch(parent, runs)
     return not run.setting("model.pretrained")
 
 
