@@ -22,7 +22,8 @@ model:
 
 train: {global_batch_size: 16, micro_batch_size: 16, determinism: exact}
 optimizer:
-  lr: {$formula: 0.04 / model.settings.hidden_size ** 0.5}
+  name: muon
+  lr: {$formula: 0.06 / model.settings.hidden_size ** 0.5}
 
 # The three lengths of a size are one run until their cooldowns begin, and those steps are trained once.
 schedule: {name: wsd, warmup_steps: 30, cooldown_ratio: 0.2}
