@@ -76,7 +76,7 @@ class LogHandler(LogHandlerBase):
             is_first, self._has_shown_counts = not self._has_shown_counts, True
             return is_first and self.common_settings.dryrun
         if event == LogEvent.JOB_ERROR:
-            return record.rule_name not in STAGES
+            return record.rule_name not in (*STAGES, "publish_model")
         return event not in (LogEvent.JOB_INFO, *BOOKKEEPING_EVENTS) and not str(record.msg).startswith(BOOKKEEPING)
 
     def _job_starts(self, record: Any) -> None:

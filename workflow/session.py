@@ -18,7 +18,7 @@ from filelock import FileLock, Timeout
 from local_executor import take_over_local
 from logger_plugin import take_over_terminal
 from run_overview import print_outcome, put_on_board
-from targets import RunTarget, mark_current, mark_stale, require_run, run_targets
+from targets import NO_SUCH_FILE, RunTarget, mark_current, mark_stale, require_run, run_targets
 
 from training.errors import UserError, denial, notify
 from training.launch import jobs
@@ -59,8 +59,6 @@ class Session:
 
     def next_decisions(self, wildcards: Any) -> list[str]:
         """Lists the actions that the plan waits for all at once, so that they run side by side."""
-        if self._is_foreign(wildcards):
-            return []
         plan = self._current_plan()
         return [] if plan.is_final else self._receipts(plan.goals)
 
@@ -82,9 +80,9 @@ class Session:
         return inputs
 
     def model_needs(self, wildcards: Any) -> list[str]:
-        if self._is_foreign(wildcards):
-            return []
         target = RunTarget(wildcards.experiment, wildcards.run)
+        if target.experiment != self._planner.experiment.name and Path(target.model).exists():
+            return [NO_SUCH_FILE]
         self._require_run(target)
         mark_stale(self._workflow.dag, target.model)  # until the final plan says otherwise
         publication = self._final_plan().publication
@@ -191,12 +189,6 @@ class Session:
     @property
     def _python(self) -> str:
         return "python" if self._uses_conda else sys.executable
-
-    def _is_foreign(self, wildcards: Any) -> bool:
-        """Whether it is the model of another experiment, which to this one is a folder like any other."""
-        experiment = wildcards.get("experiment")
-        is_other = experiment is not None and experiment != self._planner.experiment.name
-        return is_other and Path(RunTarget(experiment, wildcards.run).model).exists()
 
     def _require_run(self, target: RunTarget) -> None:
         with _plain_exit():

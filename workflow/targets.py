@@ -9,6 +9,8 @@ from training.errors import UserError
 from training.settings.experiment import Experiment
 
 _PATTERN = re.compile(r"results/([^/]+)/runs/([^/]+)(/model)?")
+# As an input, it makes Snakemake take the output for a plain file, which not even --forceall deletes.
+NO_SUCH_FILE = "results/(not made by this experiment)"
 
 
 class RunTarget(NamedTuple):
