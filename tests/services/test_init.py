@@ -40,6 +40,7 @@ def test_the_schema_takes_all_examples_and_marks_mistakes():
     schema = editor_schema()
     examples = EXAMPLES | {path.name: path.read_text() for path in REPOSITORY.glob("experiments/*.yaml")}
     assert {name: found for name, text in examples.items() if (found := complaints(schema, text))} == {}
+    assert complaints(schema, "{train: {steps: {$formula: 2 * seed}}, data: {sources: {docs: null}}, runs: null}") == []
     assert complaints(schema, "train: {stepz: 3}") == ["$.train"]
     assert complaints(schema, "runs: {a: {train: {steps: many}}}") == ["$.runs"]
-    assert "optimizer.lr" in schema["properties"]["sweep"]["properties"]
+    assert "optimizer.lr" in schema["properties"]["sweep"]["anyOf"][0]["properties"]

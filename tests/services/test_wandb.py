@@ -10,8 +10,10 @@ from pathlib import Path
 
 import pytest
 
+from tests.faults.test_rollback import SETTINGS, poison
 from tests.services.loopback import closed_port_url
 from tests.services.wandb_stand_in import KEY, WandbStandIn
+from tests.support.lab import wait_until
 from training.settings.services import Wandb
 from training.tracking.outbox import Outbox, WandbLog
 
@@ -103,9 +105,11 @@ def test_offline_files_hold_each_row_once_after_two_restarts(tmp_path, server):
     }
     assert any(r.metric.glob_name == "*" and r.metric.step_metric == "step" for r in found)
     assert not server.run_ids
+    assert open_log(tmp_path, "online").mode == "offline"
 
     subprocess.run([sys.executable, "-m", "wandb", "sync", *parts], check=True, cwd=tmp_path, timeout=120)
     assert server.run_ids == {"r1"}
+    assert open_log(tmp_path, "online").mode == "online"
     for rows in (history, server.history):
         assert series(rows, "train/loss") == [(step, 1 / step) for step in range(1, 3006)]
         assert series(rows, "validation/web/loss") == [(0, 0.5), (5, 5.5), (10, 10.5)]
@@ -186,3 +190,41 @@ def test_disabled_writes_nothing(tmp_path):
     log.sync(steps(3), [])
     assert log.close()
     assert not (tmp_path / "log").exists()
+
+
+@pytest.mark.parametrize(
+    ("setting", "variable", "mode"),
+    [
+        ("online", "offline", "offline"),
+        ("online", "dryrun", "offline"),
+        ("offline", "disabled", "disabled"),
+        ("offline", "online", "offline"),
+        ("online", "", "online"),
+    ],
+)
+def test_the_environment_only_holds_back(tmp_path, monkeypatch, setting, variable, mode):
+    monkeypatch.setenv("WANDB_MODE", variable)
+    assert open_log(tmp_path, setting).arguments["mode"] == mode
+
+
+@pytest.mark.slow
+def test_steps_that_a_rollback_abandons_are_only_shown_live(new_lab, faults, server):
+    rollback = {"patience_steps": 3, "margin_steps": 1, "window_steps": 5}
+    lab = new_lab(SETTINGS | {"rollback": rollback, "tracking": {"wandb": {}}})
+    poison(lab)
+    faults.brake()
+    spec = lab.start_job()
+    wait_until(lambda: spec.current().trajectory.rollbacks, "the rollback")
+    faults.release()
+    lab.run()
+
+    losses = [(int(row["step"]), float(row["loss"])) for row in lab.table("metrics.csv")]
+    abandoned = {(int(row["step"]), float(row["loss"])) for row in lab.table("abandoned.csv")}
+    assert series(server.history, "train/loss") == losses
+    assert abandoned & set(series(server.history, "live/loss"))
+    assert series(server.history, "live/loss")[-1] == losses[-1]
+    evaluated = [row for row in lab.table("evaluations.csv") if row["metric"] == "loss"]
+    assert sorted(series(server.history, "validation/held/loss")) == [
+        (int(row["step"]), float(row["value"])) for row in evaluated
+    ]
+    assert (len(server.run_ids), server.states[-1]) == (1, "finished")

@@ -11,25 +11,46 @@ class WandbStandIn(LoopbackService):
     def __init__(self):
         self.run_ids: set[str] = set()
         self.history: list[dict] = []
+        self.system_metrics: list[dict] = []
+        self.states: list[str] = []
+        """Each state that the run has been in."""
+        self.requests: list[tuple[str, bytes]] = []
         self.accepts_history = True
 
     @property
     def environment(self) -> dict[str, str]:
-        return {"WANDB_BASE_URL": self.url, "WANDB_API_KEY": KEY, "WANDB_ERROR_REPORTING": "false"}
+        """Leaves the client no address but this one: neither for its error reports nor for a cloud's metadata."""
+        return {
+            "WANDB_BASE_URL": self.url,
+            "WANDB_API_KEY": KEY,
+            "WANDB_ERROR_REPORTING": "false",
+            "WANDB_X_STATS_COREWEAVE_METADATA_BASE_URL": self.url,
+        }
 
     def answer(self, method, path, headers, body):
+        self.requests.append((path, body))
         if path == "/graphql":
             request = json.loads(body)
             return 200, {"data": self._query(request["query"], request.get("variables") or {})}
         if not path.endswith("/file_stream"):
             return (200 if path == "/upload" else 404), {}
-        if chunk := json.loads(body).get("files", {}).get("wandb-history.jsonl"):
+        update = json.loads(body)
+        files = update.get("files", {})
+        self.system_metrics += map(json.loads, files.get("wandb-events.jsonl", {}).get("content", []))
+        if update.get("preempting"):
+            self._enter("preempted")
+        if update.get("complete") and self.states[-1] != "preempted":
+            self._enter({0: "finished", 255: "killed"}.get(update.get("exitcode", 0), "failed"))
+        if chunk := files.get("wandb-history.jsonl"):
             if not self.accepts_history:
                 return 400, {}
             # Lines are written at an offset: a client that did not resume overwrites the run.
             rows = [json.loads(line) for line in chunk["content"]]
             self.history[chunk["offset"] : chunk["offset"] + len(rows)] = rows
         return 200, {"exitcode": None, "limits": {}}
+
+    def _enter(self, state):
+        self.states += [state] * (self.states[-1:] != [state])
 
     def _query(self, query, variables):
         project = {"id": "1", "name": "samerun", "entity": {"id": "1", "name": "lab"}}
@@ -46,6 +67,7 @@ class WandbStandIn(LoopbackService):
             files = [{"name": name, "uploadUrl": f"{self.url}/upload"} for name in variables["files"]]
             return {"createRunFiles": {"runID": "1", "uploadHeaders": [], "files": files}}
         if "RunResumeStatus" in query:
+            self._enter("running")
             return {"model": project | {"bucket": self._resume_status(variables["name"])}}
         if "historyKeys" in query or "run(name" in query:
             last = {"lastStep": self.history[-1]["_step"]} if self.history else {}

@@ -97,6 +97,7 @@ def test_twin_learns_and_survives_a_kill(recipe_lab, faults, name):
 def test_services_get_each_step_once_across_restarts(new_lab, faults, monkeypatch):
     settings = {"train.steps": 20, "checkpoint": {"every_steps": 5, "keep_last": 1}, "monitor": {"profiler": True}}
     settings |= {"evaluation": {"every_steps": 10, "generation": {"prompts": ["the cat"], "max_new_tokens": 4}}}
+    settings |= {"resources.setup": ["export TOKEN=hunter2"]}
     lab = new_lab(settings | {"tracking": {"wandb": {}}, "upload": {"repo": "lab/model", "checkpoints": "all"}})
     with HubStandIn() as hub, WandbStandIn() as wandb:
         for name, value in (wandb.environment | hub.environment).items():
@@ -107,6 +108,8 @@ def test_services_get_each_step_once_across_restarts(new_lab, faults, monkeypatc
         os.kill(attempt.note("processes")["pids"][0], signal.SIGUSR2)
         attempt = stepping(spec.job, after=attempt)
         wait_until(lambda: attempt.note("progress")["step"] > 6, "a step after a checkpoint")
+        wait_until(lambda: wandb.history and wandb.history[-1]["step"] % 5 and wandb.history[-1]["step"] > 6, "W&B")
+        assert wandb.states[-1] == "running"
         os.kill(attempt.note("processes")["pids"][0], signal.SIGKILL)
         faults.release()
         hub.commit_failures.append(403)
@@ -118,6 +121,11 @@ def test_services_get_each_step_once_across_restarts(new_lab, faults, monkeypatc
         model = lab.results / "runs/main/model/model.safetensors"
         assert hub.repos["lab/model"]["main"]["model.safetensors"] == model.read_bytes()
         assert len(wandb.run_ids) == 1
+        assert wandb.states[-3:] == ["failed", "running", "finished"]
+        assert any("system.proc.memory.rssMB" in sample for sample in wandb.system_metrics)
+        sent = b"".join(body for _, body in wandb.requests)
+        assert b"lab/model" in sent and b"hunter2" not in sent
+        assert not [path for path, _ in wandb.requests if "meta-data" in path]
         assert [row["step"] for row in wandb.history if "train/loss" in row] == list(range(1, 21))
         assert [row["step"] for row in wandb.history if "validation/held/loss" in row] == [10, 20]
     assert list(kept(spec)) == [20]

@@ -7,6 +7,7 @@ from typing import Any, Literal, get_args, get_origin
 from pydantic import BaseModel
 from pydantic.fields import FieldInfo
 
+from training.settings.base import NAME_PATTERN
 from training.settings.run import Settings, SettingsFile
 from training.settings.validation import settings_tree
 
@@ -16,15 +17,17 @@ INTRODUCTION = """\
 This page lists every setting. `samerun schema --markdown` prints it, and `samerun schema` prints the same as a JSON
 schema for your editor. Paths are relative to the folder in which you run the command.
 
-A setting can be given in several places. Each of these overrides the ones before it: `profiles/slurm/site.yaml`, the
-file that `extends` names, the file itself, `--config`, a run's own values under `runs`, and the sweep.
-
-An override of a section changes only the keys that it names: `train: {steps: 400}` keeps the rest of `train`. A list
-is replaced as a whole, and so are `data.mixture` and the value of a dotted key such as `model.settings`.
+[settings.md](settings.md) explains how files, overrides and sweeps combine.
 
 A settings file is UTF-8 and at most 1 MB, and describes at most 1,000 runs. A run saves and evaluates at most
 a million times.
 """
+FORMULA = {
+    "type": "object",
+    "properties": {"$formula": {"description": "Works the value out from other settings."}},
+    "required": ["$formula"],
+    "additionalProperties": False,
+}
 LIKE_THE_ONE_BEFORE = (("resources", "jobs", "evaluate"), ("resources", "jobs", "export"))
 
 
@@ -43,18 +46,25 @@ def editor_schema() -> dict[str, Any]:
     for key in ("mixture", "validation", "test"):
         _also_allow(sections["Data"]["properties"][key], {"type": ["string", "null"]})
     _also_allow(top["name"], {"type": "number"})
+    _also_allow(sections["Data"]["properties"]["sources"]["patternProperties"][NAME_PATTERN], {"type": "null"})
+    for section in (schema, *sections.values()):
+        for setting in section.get("properties", {}).values():
+            _also_allow(setting, {"$ref": "#/$defs/Formula"})
+    sections["Formula"] = FORMULA
 
     dotted = {
         ".".join(key): {"description": field.description or ""}
         for key, field in settings_tree(Settings)
         if "NAME" not in key
     }
-    top["sweep"]["properties"] = {key: described | {"type": "array"} for key, described in dotted.items()}
-    overrides = dotted | {key: top[key] for key in dotted if key in top}
-    top["runs"]["anyOf"][0] = {
-        "type": "object",
-        "additionalProperties": {"type": ["object", "null"], "properties": overrides},
+    sections["Overrides"] = {
+        "type": ["object", "null"],
+        "properties": dotted | {key: top[key] for key in dotted if key in top},
     }
+    by_name = {"additionalProperties": {"$ref": "#/$defs/Overrides"}}
+    top["runs"]["anyOf"] = [{"type": ["object", "string", "null"], **by_name}]
+    axes = {"properties": dotted, "additionalProperties": {"type": ["array", "object", "null"], **by_name}}
+    top["sweep"]["anyOf"] = [{"type": ["object", "null"], **axes}]
     return schema
 
 

@@ -1,16 +1,20 @@
-"""Sends W&B what the trainer has not: the evaluations that came later, and anything that it failed to send."""
+"""Sends W&B what it did not get during training: later evaluations, and anything that failed to arrive."""
 
 from pathlib import Path
 
+from training.run.inventory import Inventory
 from training.run.spec import RunSpec
 from training.store.files import write_json
-from training.tracking.rows import open_log, sync_log
+from training.tracking.rows import is_tracked, open_log, settled_rows
 
 
 def run(run: Path, key: str) -> None:
-    spec = RunSpec.read(run)
-    log = open_log(spec)
-    assert log
-    sync_log(log, spec)
-    if log.close(wait=None) and (head := spec.trajectory.head()):  # else W&B is down, and the next call tries again
+    stored = Inventory(RunSpec.read(run))
+    if not is_tracked(stored.spec):  # by WANDB_MODE, so a later call may still send it
+        return
+    log = open_log(stored.spec)
+    log.exit_code = int(stored.diverged)
+    is_over = bool(stored.final or stored.diverged or stored.spec.halved)
+    log.sync(*settled_rows(stored, log.logged_step, is_over=is_over))
+    if log.close(wait=None) and (head := stored.chain.head):  # else W&B is down, and the next call tries again
         write_json(head.result(key), {"step": log.logged_step})

@@ -29,7 +29,8 @@ class Wandb(Section):
     job_type: Text | None = None
     """The kind of job, such as `pretrain`."""
     mode: Literal["online", "offline", "disabled"] = "online"
-    """`offline` writes files for a later `wandb sync`, for compute nodes without a network."""
+    """`offline` writes files for a later `wandb sync`, for compute nodes without a network. The environment's
+    `WANDB_MODE=offline` or `disabled` overrides `online`."""
 
 
 class Tracking(Section):

@@ -1,1 +1,1 @@
-"""The trainer's side of W&B: rows go into an outbox, which `services.wandb_delivery` empties."""
+"""What a run tells W&B, and the outbox in which it waits. The processes that send it are in `services`."""

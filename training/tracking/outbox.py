@@ -1,7 +1,7 @@
 """Logs a run to Weights & Biases: each row once, whatever happens to the job or to W&B.
 
-The trainer only numbers new rows and puts them into an outbox on disk. A process of its own, `wandb_delivery`, hands
-them to W&B's client, so that no failure or delay of that client can reach training.
+New rows are numbered and put into an outbox on disk. Only processes of their own hand them to W&B's client, so that no
+failure or delay of that client can reach training.
 """
 
 import os
@@ -32,16 +32,24 @@ class Outbox:
         self.folder = folder / "outbox"
 
     def ledger(self) -> dict[str, Any]:
-        """What was ever put in: the number of rows, the last training step, and per evaluated metric its steps."""
-        return read_json(self.folder / "ledger.json", {"rows": 0, "step": 0, "evaluated": {}})
+        """The number of `rows` that were ever put in, and what `new_rows` has noted about them."""
+        return empty_ledger() | {"rows": 0} | read_json(self.folder / "ledger.json", {})
 
-    def put(self, metrics: Iterable[Row], evaluations: Iterable[Row]) -> None:
+    def put(
+        self,
+        metrics: Iterable[Row],
+        evaluations: Iterable[Row],
+        monitored: Iterable[Row] = (),
+        live: Iterable[Row] = (),
+    ) -> None:
+        """Takes the rows that it has not had before, and all of `live`."""
         self.folder.mkdir(parents=True, exist_ok=True)
         with FileLock(self.folder / "lock", timeout=10):
             ledger = self.ledger()
             for uncommitted in [batch for batch in self._batches() if int(batch.stem) >= ledger["rows"]]:
                 uncommitted.unlink()
-            rows = [*_new_steps(metrics, ledger), *_new_evaluations(evaluations, ledger)]
+            if not (rows := [*live, *new_rows(ledger, metrics, evaluations, monitored)]):
+                return
             for start in range(0, len(rows), ROWS_PER_BATCH):
                 write_json(self.folder / f"{ledger['rows'] + start:012}.json", rows[start : start + ROWS_PER_BATCH])
             # This commits the batches. After a crash before it, they are made again.
@@ -51,8 +59,44 @@ class Outbox:
         committed = self.ledger()["rows"]
         return [batch for batch in self._batches() if int(batch.stem) < committed]
 
+    def take(self, start: int = 0) -> dict[int, Row]:
+        """By number, the rows of the oldest whole batches that begin at `start` or later."""
+        rows: dict[int, Row] = {}
+        for batch in self.pending():
+            if int(batch.stem) >= start and len(rows) < ROWS_PER_BATCH:
+                rows |= enumerate(read_json(batch), int(batch.stem))
+        return rows
+
+    def forget(self, received: int) -> None:
+        """Drops the batches that lie wholly among the first `received` rows."""
+        batches = self.pending()
+        ends = [*(int(batch.stem) for batch in batches[1:]), self.ledger()["rows"]]
+        for batch, end in zip(batches, ends, strict=False):
+            if end <= received:
+                batch.unlink()
+
     def _batches(self) -> list[Path]:
         return sorted(self.folder.glob("[0-9]*.json"))
+
+
+def empty_ledger(step: int = 0) -> dict[str, Any]:
+    """The last training step, per evaluated metric its steps, and per monitored value its last step."""
+    return {"step": step, "evaluated": {}, "monitored": {}}
+
+
+def new_rows(
+    ledger: dict[str, Any], metrics: Iterable[Row], evaluations: Iterable[Row], monitored: Iterable[Row] = ()
+) -> list[Row]:
+    """W&B's rows for whatever the ledger does not know yet, and does from now on."""
+    return [*_new_steps(metrics, ledger), *_new_monitored(monitored, ledger), *_new_evaluations(evaluations, ledger)]
+
+
+def _new_monitored(monitored: Iterable[Row], ledger: dict[str, Any]) -> Iterator[Row]:
+    for row in monitored:
+        step, last = row["step"], ledger["monitored"]
+        if values := {key: value for key, value in row.items() if key != "step" and step > last.get(key, -1)}:
+            last |= dict.fromkeys(values, step)
+            yield {"step": step} | values
 
 
 def _new_steps(metrics: Iterable[Row], ledger: dict[str, Any]) -> Iterator[Row]:
@@ -75,29 +119,62 @@ def _new_evaluations(evaluations: Iterable[Row], ledger: dict[str, Any]) -> list
     return [by_step[step] for step in sorted(by_step)]
 
 
+def mode_of(settings: Wandb) -> str:
+    """`WANDB_MODE` can hold back what the settings would send, but never sends what they hold back."""
+    modes = {settings.mode, os.environ.get("WANDB_MODE", "").replace("dryrun", "offline")}
+    return next(mode for mode in ("disabled", "offline", "online") if mode in modes)
+
+
+def start_process(module: str, *arguments: Path | str) -> subprocess.Popen[bytes]:
+    """One of `training.services`, from the same source as this process, which may run from a snapshot."""
+    python_path = os.pathsep.join(filter(None, [str(Path(__file__).parents[2]), os.environ.get("PYTHONPATH")]))
+    return subprocess.Popen(
+        [sys.executable, "-P", "-m", f"training.services.{module}", *arguments],
+        stdin=subprocess.DEVNULL,
+        env={**QUIET_CLIENT, **os.environ, "PYTHONPATH": python_path},
+    )
+
+
+def finish_process(process: subprocess.Popen[bytes], seconds: float | None) -> bool:
+    """Whether it ends well in time. If not, it is killed, which loses no row."""
+    try:
+        return process.wait(seconds) == 0
+    except subprocess.TimeoutExpired:
+        process.kill()
+        process.wait()
+        notify("warning: W&B has not taken the last rows yet; they are kept and sent later")
+        return False
+
+
 class WandbLog:
     """One run's log, shared by all processes that use the same `folder`. No method raises."""
 
     def __init__(self, settings: Wandb, *, run_id: str, run_name: str, config: dict[str, Any], folder: Path) -> None:
+        self.folder, self.mode = folder.absolute(), mode_of(settings)
+        self.outbox = Outbox(self.folder)
+        if self.mode == "online" and _awaits_sync(self.folder):  # W&B takes a run's rows only in order
+            notify(f"warning: run {run_name} stays offline until `wandb sync` has uploaded {self.folder}/wandb/*")
+            self.mode = "offline"
         name = (settings.name or "{run}").replace("{run}", run_name)
-        self._init_arguments = settings.model_dump() | {"id": run_id, "name": name, "config": config}
-        self._enabled = settings.mode != "disabled"
-        self._folder = folder.absolute()
-        self._outbox = Outbox(self._folder)
+        self.arguments = settings.model_dump() | {"id": run_id, "name": name, "config": config, "mode": self.mode}
+        """Those of `wandb.init`."""
+        self.exit_code = 0
+        """With which a delivery leaves the run: W&B shows 0 as finished, and 1 as failed."""
+        self._enabled = self.mode != "disabled"
         self._delivery: subprocess.Popen[bytes] | None = None
 
     @property
     def logged_step(self) -> int:
         """The last training step that `sync` has taken: it needs only the later ones."""
-        with _as_warning():
-            return int(self._outbox.ledger()["step"])
+        with as_warning():
+            return int(self.outbox.ledger()["step"])
         return 0
 
-    def sync(self, metrics: Iterable[Row], evaluations: Iterable[Row]) -> None:
+    def sync(self, metrics: Iterable[Row], evaluations: Iterable[Row], monitored: Iterable[Row] = ()) -> None:
         """Takes the rows that it has not had before, and returns without waiting for W&B."""
         if self._enabled:
-            with _as_warning():
-                self._outbox.put(metrics, evaluations)
+            with as_warning():
+                self.outbox.put(metrics, evaluations, monitored)
                 self._start_delivery()
 
     def close(self, wait: float | None = 60) -> bool:
@@ -105,40 +182,30 @@ class WandbLog:
         if not self._enabled:
             return True
         deadline = None if wait is None else time.monotonic() + wait
-        with _as_warning():
+        with as_warning():
             # A delivery that was just ending has missed the last rows.
-            while self._finish_delivery(deadline) and self._outbox.pending():
+            while self._finish_delivery(deadline) and self.outbox.pending():
                 self._start_delivery()
-            return not self._outbox.pending()
+            return not self.outbox.pending()
         return False
 
     def _start_delivery(self) -> None:
-        if (self._delivery and self._delivery.poll() is None) or not self._outbox.pending():
+        if (self._delivery and self._delivery.poll() is None) or not self.outbox.pending():
             return
-        write_json(self._folder / "run.json", self._init_arguments)
-        # The same source as this process, which may run from a snapshot.
-        python_path = os.pathsep.join(filter(None, [str(Path(__file__).parents[2]), os.environ.get("PYTHONPATH")]))
-        self._delivery = subprocess.Popen(
-            [sys.executable, "-P", "-m", "training.services.wandb_delivery", self._folder],
-            stdin=subprocess.DEVNULL,
-            env={**QUIET_CLIENT, **os.environ, "PYTHONPATH": python_path},
-        )
+        write_json(self.folder / "run.json", self.arguments | {"exit_code": self.exit_code})
+        self._delivery = start_process("wandb_delivery", self.folder)
 
     def _finish_delivery(self, deadline: float | None) -> bool:
         delivery, self._delivery = self._delivery, None
-        if delivery is None:
-            return True
-        try:
-            return delivery.wait(deadline and max(deadline - time.monotonic(), 0)) == 0
-        except subprocess.TimeoutExpired:
-            delivery.kill()
-            delivery.wait()
-            notify("warning: W&B has not taken the last rows yet; they are kept and sent later")
-            return False
+        return delivery is None or finish_process(delivery, deadline and max(deadline - time.monotonic(), 0))
+
+
+def _awaits_sync(folder: Path) -> bool:
+    return any(not any(part.glob("*.synced")) for part in folder.glob("wandb/offline-run-*"))
 
 
 @contextmanager
-def _as_warning() -> Iterator[None]:
+def as_warning() -> Iterator[None]:
     try:
         yield
     except Exception as error:

@@ -1,30 +1,121 @@
-"""Feeds W&B from the store. It gets only steps that will never be trained again, so none is dropped or doubled."""
+"""Feeds W&B from the store.
+
+W&B cannot take a row back. A step therefore joins the run's curves only once it is settled, which means that no restart
+and no rollback can change its outcome. Until then it is shown apart, under `live/`.
+"""
+
+from collections.abc import Iterator
+from contextlib import suppress
+from typing import Any, NamedTuple
 
 from training.fingerprint import fingerprint
 from training.run.inventory import Inventory
 from training.run.spec import RunSpec
 from training.run.tables import evaluation_rows, to_number
-from training.store.checkpoints import METRICS
-from training.tracking.outbox import WandbLog
+from training.store.checkpoints import EXPERTS, METRICS, PROBES, Checkpoint, parse_rows
+from training.tracking.outbox import Row, WandbLog, empty_ledger, mode_of, new_rows
+
+TABLES = (METRICS, PROBES, EXPERTS)
+Tables = dict[str, list[dict[str, str]]]
 
 
-def open_log(spec: RunSpec) -> WandbLog | None:
+class Measured(NamedTuple):
+    metrics: list[Row]
+    evaluations: list[Row]
+    monitored: list[Row]
+    """The probes, and the balance of the experts."""
+
+    def up_to(self, step: int) -> "Measured":
+        return Measured(*([row for row in rows if row["step"] <= step] for rows in self))
+
+
+def is_tracked(spec: RunSpec) -> bool:
     settings = spec.settings.tracking.wandb
-    if settings is None or settings.mode == "disabled":
-        return None
-    way = spec.trajectory
-    run_id = fingerprint(
-        way.lineage.parts[-2:], way.name(way.steps), spec.results.name, spec.name, settings.entity, settings.project
-    )
+    return settings is not None and mode_of(settings) != "disabled"
+
+
+def open_log(spec: RunSpec) -> WandbLog:
+    settings, way = spec.settings.tracking.wandb, spec.trajectory
+    assert settings
+    place = way.lineage.parts[-2:], way.planned_name(way.steps)
+    run_id = fingerprint(*place, spec.results.name, spec.name, settings.entity, settings.project)
     folder = spec.results / "wandb" / f"{spec.name}-{run_id}"
     return WandbLog(settings, run_id=run_id, run_name=spec.name, config=spec.settings.as_written(), folder=folder)
 
 
-def sync_log(log: WandbLog, spec: RunSpec) -> None:
-    run = Inventory(spec)
-    settled = run.final or spec.trajectory.divergence() or spec.trajectory.resume_checkpoint()
-    if settled is None:
-        return
-    rows = spec.trajectory.chain_of(settled).rows(METRICS, after=log.logged_step)
-    metrics = ({name: to_number(cell) for name, cell in row.items() if cell} for row in rows)
-    log.sync(metrics, [row for row in evaluation_rows(run) if row["step"] <= settled.step])
+def settled_rows(run: Inventory, after: int, *, is_over: bool) -> Measured:
+    """Of the settled steps after `after`, and the evaluations of all settled steps.
+
+    `is_over` says that training has ended for good. The store alone does not: a rollback may yet follow a divergence.
+    """
+    if is_over or run.is_trained:
+        return _measured(run, _committed(run, run.chain.head, after))
+    way = run.spec.trajectory
+    if run.spec.engine.exact:  # a step that is trained again comes out the same
+        measured = _latest_rows(run, after)
+        reached = measured.metrics[-1]["step"] if measured.metrics else after
+    else:
+        resumable = way.resume_checkpoint()
+        measured, reached = _measured(run, _committed(run, resumable, after)), resumable.step if resumable else 0
+    return measured.up_to(max(reached - way.reach, after))
+
+
+class LiveRows:
+    """Each step of an attempt as soon as it is trained. A run whose steps are settled at once has no need of them."""
+
+    def __init__(self, resumed_from: int) -> None:
+        self._ledger, self._way = empty_ledger(resumed_from), ""
+
+    def new(self, run: Inventory) -> list[Row]:
+        way = run.spec.trajectory
+        if run.spec.engine.exact and not way.reach:
+            return []
+        if self._way not in ("", way.key):  # a rollback
+            self._ledger = empty_ledger(run.chain.head.step if run.chain.head else way.start)
+        self._way, after = way.key, self._ledger["step"]
+        rows = new_rows(self._ledger, *_latest_rows(run, after))
+        return [{_live_name(key): value for key, value in row.items()} for row in rows]
+
+
+def _live_name(key: str) -> str:
+    return key if key == "step" else f"live/{key.removeprefix('train/')}"
+
+
+def _committed(run: Inventory, head: Checkpoint | None, after: int) -> Tables:
+    chain = run.spec.trajectory.chain_of(head)
+    return {name: list(chain.rows(name, after)) for name in TABLES}
+
+
+def _latest_rows(run: Inventory, after: int) -> Measured:
+    """The committed steps, and those that the live attempt has trained since, for as long as none is missing."""
+    head = run.chain.head or run.spec.origin_checkpoint()
+    tables, reached = _committed(run, head, after), head.step if head else run.spec.trajectory.start
+    for draft in _drafts(run.spec):
+        steps = [step for row in draft[METRICS] if (step := int(row["step"])) > reached]
+        if steps and steps[0] != reached + 1:  # the draft before it has just been committed
+            break
+        first, reached = max(reached, after) + 1, max(steps, default=reached)
+        for name in TABLES:
+            tables[name] += [row for row in draft[name] if first <= int(row["step"]) <= reached]
+    return _measured(run, tables)
+
+
+def _drafts(spec: RunSpec) -> Iterator[Tables]:
+    for attempt in spec.job.attempts()[-1:]:
+        for draft in sorted(attempt.staging.glob("[0-9]*/")):
+            tables: Tables = {name: [] for name in TABLES}
+            for name in TABLES:  # the metrics first: a step's other rows are written before them
+                with suppress(FileNotFoundError, NotADirectoryError):
+                    tables[name] = parse_rows(name, (draft / name).read_bytes())
+            if draft.exists():  # else it was committed meanwhile, and some tables were missed
+                yield tables
+
+
+def _measured(run: Inventory, tables: Tables) -> Measured:
+    probes = [{"step": int(row["step"]), f"probes/{row['name']}": float(row["value"])} for row in tables[PROBES]]
+    experts = [_numbers(row, "experts/") for row in tables[EXPERTS]]
+    return Measured([_numbers(row) for row in tables[METRICS]], evaluation_rows(run), probes + experts)
+
+
+def _numbers(row: dict[str, str], prefix: str = "") -> dict[str, Any]:
+    return {name if name == "step" else prefix + name: to_number(cell) for name, cell in row.items() if cell}

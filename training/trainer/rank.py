@@ -6,7 +6,7 @@ import os
 import shutil
 import sys
 import traceback
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from pathlib import Path
 from typing import NoReturn
 
@@ -32,13 +32,15 @@ def run_rank(run_file: Path, watch: Watch) -> NoReturn:
             _log_to(attempt.log(rank))
             watch.guard(spec.job, attempt, rank, hang_seconds)
         import_trainer(spec)
+        from training.tracking.following import followed
         from training.trainer.start import agree_on_attempt, join_ranks, train_through_rollbacks
 
         device = join_ranks(spec, os.environ.get(RENDEZVOUS_VARIABLE, "env://"))
         if attempt is None:
             attempt = agree_on_attempt(spec)
             watch.guard(spec.job, attempt, rank, hang_seconds)
-        train_through_rollbacks(spec, attempt, device, watch)
+        with followed(spec, attempt) if rank == 0 else nullcontext():
+            train_through_rollbacks(spec, attempt, device, watch)
         status = 0
     except BaseException as error:  # torch.distributed.checkpoint raises a BaseException
         reason, message = diagnose(error, spec)

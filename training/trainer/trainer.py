@@ -16,7 +16,6 @@ from training.store.attempts import Attempt
 from training.store.checkpoints import PARTS, Checkpoint, Part
 from training.store.files import read_checked_json, write_checked_json
 from training.store.retention import prune
-from training.tracking.rows import open_log, sync_log
 from training.trainer.monitors import Monitors
 from training.trainer.recorder import Recorder
 from training.trainer.rollbacks import Rollbacks
@@ -36,7 +35,6 @@ class Trainer:
         self._recorder = Recorder(spec, attempt, engine, resumed)
         self.feed = Feed(spec, engine.micro_batches)
         self._monitors = Monitors(spec, engine, self._recorder)
-        self._tracker = open_log(spec) if self._leads else None
         self.saver = Saver(spec.trajectory, attempt, engine, resumed, self._after_commit)
         self._rollbacks = Rollbacks(spec, engine, resumed)
         self._saved_at = time.monotonic()
@@ -116,8 +114,6 @@ class Trainer:
         if self._leads:
             self._recorder.write_progress()
             self.attempt.write_note("ending", reason=reason, ended=time.time())
-            if self._tracker:
-                self._tracker.close(wait=20 if reason in ("finished", "diverged") else 0)
         dist.barrier()
 
     def _commit(self, parts: tuple[Part, ...], evaluations: Evaluations) -> None:
@@ -129,8 +125,6 @@ class Trainer:
 
     def _after_commit(self, checkpoint: Checkpoint) -> None:
         self._holding = prune(self.spec.claim, self._holding and [*self._holding, checkpoint]) or None
-        if self._tracker:
-            sync_log(self._tracker, self.spec)
 
     def _due(self) -> list[Split]:
         return [split for split, steps in self._inline.items() if self.step in steps]

@@ -1,0 +1,106 @@
+"""Shows an attempt in W&B while it trains: `python -m training.services.wandb_live ATTEMPT TRAINER_PID`.
+
+It reads what the trainer writes into the store, so it is safe to kill at any time.
+"""
+
+import math
+import os
+import signal
+import sys
+import time
+from pathlib import Path
+
+from training.run.inventory import Inventory
+from training.run.spec import RunSpec
+from training.services.wandb_delivery import Session, deliver, only_sender, open_session, warn
+from training.store.attempts import Attempt
+from training.tracking.following import INTERRUPTIONS, SPEC_FILE
+from training.tracking.rows import LiveRows, Measured, open_log, settled_rows
+
+LOOK_SECONDS = 2
+CONFIRM_SECONDS = 120
+RETRY_SECONDS = 60
+# By the reason for which the attempt ended. W&B shows 0 as finished, 255 as killed and any other as failed.
+EXIT_CODES = {"finished": 0, "stopped": 255}
+
+
+class Follower:
+    def __init__(self, attempt: Attempt, trainer: int) -> None:
+        self._attempt, self._trainer = attempt, trainer
+        self._spec = RunSpec.read(attempt.staging / SPEC_FILE)
+        self._log, self._live = open_log(self._spec), LiveRows(attempt.note("start")["step"])
+
+    def follow(self) -> None:
+        while True:
+            try:
+                return self._follow_online() if self._log.mode == "online" else self._follow_offline()
+            except Exception as error:  # The client and its HTTP library share no base class.
+                warn(error)
+                if not self._goes_on_for(RETRY_SECONDS):
+                    return None
+
+    def _follow_online(self) -> None:
+        folder = self._log.folder
+        settings = {"x_disable_stats": False, "x_stats_pid": self._trainer, "x_file_stream_transmit_interval": 3}
+        with only_sender(folder), open_session(folder, self._log.arguments, **settings) as session:
+            self._send_until_the_end(session)
+            if self._reason() in INTERRUPTIONS:
+                session.run.mark_preempting()
+            session.exit_code = EXIT_CODES.get(self._reason(), 1)
+        session.await_confirmation()
+
+    def _send_until_the_end(self, session: Session) -> None:
+        outbox, taken = self._log.outbox, 0
+        checked_at, sent_by_then = time.monotonic(), 0
+        is_last_look = False
+        while True:
+            began = time.monotonic()
+            run = Inventory(self._spec)
+            outbox.put(*self._settled(run), live=self._live.new(run))
+            busy = time.monotonic() - began
+            while rows := outbox.take(taken):
+                session.send(rows)
+                taken = max(rows) + 1
+            if is_last_look:
+                return
+            if began > checked_at + CONFIRM_SECONDS:
+                if session.received() < sent_by_then:  # the client has given up without a word
+                    raise ConnectionError("the server has not confirmed them")
+                checked_at, sent_by_then = began, session.sent
+            # However long the run's tables get, reading them takes at most a tenth of a core.
+            is_last_look = not self._goes_on_for(max(LOOK_SECONDS, 10 * busy))
+
+    def _follow_offline(self) -> None:
+        """Each delivery makes a folder, so there is one for each checkpoint and not for each look."""
+        delivered, goes_on = None, True
+        while goes_on:
+            goes_on = self._goes_on_for(LOOK_SECONDS)
+            if (head := self._spec.current().trajectory.head()) != delivered or not goes_on:
+                self._log.outbox.put(*self._settled(Inventory(self._spec)))
+                deliver(self._log.folder, self._log.arguments, int(self._reason() == "diverged"))
+                delivered = head
+
+    def _settled(self, run: Inventory) -> Measured:
+        return settled_rows(run, self._log.logged_step, is_over=self._reason() == "diverged")
+
+    def _reason(self) -> str:
+        """Why the attempt has ended. Empty until it has."""
+        return self._attempt.note("ending").get("reason", "")
+
+    def _goes_on_for(self, seconds: float) -> bool:
+        """Waits that long, unless the attempt ends before."""
+        for _ in range(math.ceil(seconds * 4)):
+            if os.getppid() != self._trainer or self._reason():
+                return False
+            time.sleep(0.25)
+        return True
+
+
+if __name__ == "__main__":
+    # A signal to the whole job is meant for the trainer, whose end this process has yet to report.
+    for number in (signal.SIGUSR2, signal.SIGTERM, signal.SIGINT):
+        signal.signal(number, lambda *_: None)
+    try:
+        Follower(Attempt(Path(sys.argv[1])), int(sys.argv[2])).follow()
+    except (FileNotFoundError, NotADirectoryError):  # a newer attempt has taken over already
+        sys.exit(1)
