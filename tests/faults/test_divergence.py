@@ -40,7 +40,10 @@ def test_skipping_the_batch_goes_on_from_the_checkpoint_before(new_lab, capsys):
     assert lab.spec().trajectory.resume_step() == 6
     assert {action.stage for action in lab.stale()} == {"plots", "report"}
 
-    lab.set({"data.skip_steps": [[7, 8]]})
+    lab.set({"rollback": {"patience_steps": 1, "margin_steps": 1}})
+    assert (lab.spec().trajectory.skips, lab.spec().trajectory.resume_step()) == (((7, 9),), 6)
+
+    lab.set({"rollback": None, "data.skip_steps": [[7, 8]]})
     lab.run_to_results()
     assert lab.manifest()["state"] == "finished"
     assert lab.manifest()["allocations"][-1]["first_step"] == 7

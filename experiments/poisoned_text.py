@@ -1,0 +1,42 @@
+"""Writes the data of rollback.yaml: Python's own documentation, with garbage in the lines of steps 91 to 102."""
+
+import json
+import random
+import string
+import textwrap
+from pathlib import Path
+from pydoc_data.topics import topics
+
+from training.launch.devices import settle_devices
+from training.loop.feed import Feed
+from training.plan.plan import Planner
+from training.settings.experiment import load_experiment
+from training.without_snakemake import run_without_snakemake
+
+SETTINGS = Path(__file__).with_name("rollback.yaml")
+POISONED_STEPS = range(91, 103)
+CHARACTERS = 200  # more than a row takes, so all rows are equally long and the garbage does not change their order
+
+
+def write_poisoned_text() -> None:
+    passages = textwrap.wrap(" ".join(" ".join(topics.values()).split()), CHARACTERS)
+    lines = list(dict.fromkeys(passage for passage in passages if len(passage) > CHARACTERS - 30))
+    _write("clean", lines[:50])
+    _write("poisoned", lines := lines[50:])
+    planner = Planner(settle_devices(load_experiment([SETTINGS]), "local"))
+    [spec] = run_without_snakemake(planner, ("scan", "train_tokenizer", "tokenize")).specs
+    feed, chance = Feed(spec), random.Random(0)
+    for step in POISONED_STEPS:
+        for [(shard, start, _)] in feed.rows(step):
+            garbage = chance.choices(string.ascii_uppercase + string.digits, k=CHARACTERS)
+            lines[len(shard.file.starts_between(0, start))] = "".join(garbage)
+    _write("poisoned", lines)
+
+
+def _write(name: str, lines: list[str]) -> None:
+    Path("stand-ins").mkdir(exist_ok=True)
+    Path(f"stand-ins/{name}.jsonl").write_text("".join(json.dumps({"text": line}) + "\n" for line in lines))
+
+
+if __name__ == "__main__":
+    write_poisoned_text()
