@@ -7,12 +7,12 @@ python -m benchmarks.spikes healthy [--text FILE]
 import argparse
 import contextlib
 import os
+import shutil
 import signal
 import sys
 import tempfile
 import time
 from collections.abc import Callable
-from operator import itemgetter
 from pathlib import Path
 from statistics import median
 from typing import Any
@@ -21,6 +21,7 @@ from benchmarks.variations import planner_for
 from experiments.poisoned_text import POISONED_STEPS, SETTINGS, write_poisoned_text
 from training.launch import jobs
 from training.launch.devices import settle_devices
+from training.plan.code import ASSETS
 from training.plan.plan import Planner
 from training.results.manifest import build_manifest
 from training.run.inventory import Inventory
@@ -62,6 +63,7 @@ def healthy(text: Path | None) -> None:
 
 
 def poisoned() -> None:
+    shutil.copy(ASSETS / "config.yaml", ".")
     write_poisoned_text()
     alone, rollbacks = _outcome({})
     skips = [skip for rollback in rollbacks for skip in rollback["skip_steps"]]

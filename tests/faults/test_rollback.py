@@ -59,6 +59,9 @@ def test_a_poisoned_run_recovers_with_the_bits_of_skips_written_by_hand(new_lab,
     assert abs(sum(losses) / 6 - float(abandoned[0]["loss"])) < 1e-3  # step 12 was trained from the same weights
     assert "abandoned steps 12 to 15" in lab.samerun("inspect", "--rollback", "1", "--step", "11")
 
+    assert lab.samerun("verify", "--rollback", "1", "--ranks", "1") == 0
+    assert "steps 1 to 15 on 1 rank(s) give the same bits" in capsys.readouterr().out
+
     by_hand = new_lab(SETTINGS | {"data.skip_steps": manifest["rollbacks"][0]["skip_steps"]})
     (by_hand.folder / "train.jsonl").write_bytes((lab.folder / "train.jsonl").read_bytes())
     by_hand.run_to_results()

@@ -171,8 +171,10 @@ def test_either_the_note_or_the_abandoned_losses_are_enough(poisoned):
     shutil.rmtree(way.lineage / "rollbacks")
     assert lab.spec().trajectory == way
     way.settle()
-    for checkpoint in lab.spec().claim.abandoned():
-        shutil.rmtree(checkpoint.folder)
+    (lab.spec().claim.abandoned()[-1].folder / "metrics.csv").unlink()
+    assert lab.spec().trajectory == way
+    assert "rollback 1 abandoned are lost" in remarks(lab.stored())[0]
+    assert [lab.samerun("check"), lab.samerun("gc", "--delete"), lab.samerun("check")] == [1, 0, 0]
     assert lab.spec().trajectory == way
 
 

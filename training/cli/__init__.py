@@ -71,6 +71,7 @@ def _parser() -> argparse.ArgumentParser:
     verify.add_argument("--from", dest="first", type=int, metavar="STEP", help="default: the last kept step but one")
     verify.add_argument("--to", dest="last", type=int, metavar="STEP", help="default: the next saved step")
     verify.add_argument("--ranks", type=int, help="processes on this machine; default: as in `resources`")
+    verify.add_argument("--rollback", type=int, metavar="N", help="replay the steps that this rollback abandoned")
     verify.add_argument("--against", type=Path, metavar="BUNDLE", help="compare the results with a bundle's instead")
     add("bundle", "pack what reproduces the results", runs=False).add_argument("-o", "--output", type=Path)
     inspect = add("inspect", "show a step's batch as text, or the batch that made a run roll back")

@@ -20,7 +20,7 @@ from training.results.comparison import EXPECTED
 from training.settings.merging import LENGTHS
 from training.store.files import aside, read_json, write_text
 
-RUN_FILES = ("manifest.json", "metrics.csv", "evaluations.csv")
+RUN_FILES = ("manifest.json", "metrics.csv", "evaluations.csv", "abandoned.csv")
 README = """\
 # {name}
 
@@ -63,8 +63,8 @@ def _fill(folder: Path, planner: Planner) -> None:
     configs = {}
     for run in planner.experiment.runs:
         (folder / EXPECTED / run).mkdir(parents=True)
-        for file in RUN_FILES:
-            shutil.copyfile(planner.results / "runs" / run / file, folder / EXPECTED / run / file)
+        for file in filter(Path.exists, (planner.results / "runs" / run / name for name in RUN_FILES)):
+            shutil.copyfile(file, folder / EXPECTED / run / file.name)
         configs[run] = read_json(folder / EXPECTED / run / "manifest.json")["config"] | {"store": "store"}
         # The site's own affairs, and accounts that the reader must not write to.
         resources = {key: configs[run]["resources"][key] for key in ("device", "nodes", "devices_per_node")}

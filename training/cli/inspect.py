@@ -14,7 +14,7 @@ from training.plan.inputs import Inputs
 from training.plan.plan import Planner
 from training.preflight.batch_text import render_batch, render_rows
 from training.run.spec import RunSpec
-from training.run.spikes import abandoned_rows, described, row_losses_file, suspect_step
+from training.run.spikes import abandoned_rows, described, numbered_rollback, row_losses_file, suspect_step
 from training.store.files import read_checked_json
 
 
@@ -48,9 +48,7 @@ def _show_step(planner: Planner, spec: RunSpec, step: int | None, *, with_docume
 
 
 def _show_rollback(planner: Planner, spec: RunSpec, number: int, step: int | None) -> None:
-    if not 1 <= number <= len(abandoned := spec.trajectory.abandoned()):
-        raise UserError(f"--rollback: run {spec.name} has had {len(abandoned)} rollback(s), which count from 1")
-    left, note = abandoned[number - 1]
+    left, note = numbered_rollback(spec.trajectory, number)
     step = suspect_step(left, note) if step is None else step
     if not note.back_to < step <= note.detected_at:
         raise UserError(f"--step: rollback {number} abandoned steps {note.back_to + 1} to {note.detected_at}")

@@ -13,7 +13,8 @@ def main(arguments: Namespace) -> None:
         planner.open_store()
         own = spec.trajectory.chain().own
         if arguments.remove:
-            candidates = {each.step: each for each in spec.trajectory.stored() if each.pin.exists()}
+            stored = [*spec.claim.abandoned(), *spec.trajectory.stored()]
+            candidates = {each.step: each for each in stored if each.pin.exists()}
         else:
             candidates = {step: checkpoint for step, checkpoint in own.items() if checkpoint.has("weights")}
         step = max(candidates, default=None) if arguments.step is None else arguments.step

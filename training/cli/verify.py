@@ -15,6 +15,7 @@ from training.launch.shell import importing_from
 from training.plan.plan import Planner
 from training.results.comparison import compare_with_bundle
 from training.run.spec import RunSpec
+from training.run.spikes import abandoned_rows, numbered_rollback
 from training.store.checkpoints import PARTS
 from training.store.entries import is_whole
 from training.store.files import read_json
@@ -37,7 +38,10 @@ def main(arguments: Namespace) -> None:
 
 
 def _verify(spec: RunSpec, arguments: Namespace) -> bool:
-    first, last = _steps(spec, arguments.first, arguments.last)
+    if arguments.rollback is None:
+        first, last = _steps(spec, arguments.first, arguments.last)
+    else:
+        spec, first, last = _abandoned_steps(spec, arguments)
     ranks = spec.settings.resources.ranks if arguments.ranks is None else arguments.ranks
     if ranks < 1:
         raise UserError("--ranks: must be at least 1")
@@ -67,21 +71,38 @@ def _verify(spec: RunSpec, arguments: Namespace) -> bool:
     return False
 
 
+def _abandoned_steps(spec: RunSpec, arguments: Namespace) -> tuple[RunSpec, int, int]:
+    """The run as it went before a rollback, from a kept step to the one at which the spike showed."""
+    if arguments.last is not None:
+        raise UserError("--to: with --rollback, the replay ends where the spike was detected")
+    left, note = numbered_rollback(spec.trajectory, arguments.rollback)
+    if len(list(abandoned_rows(left, note))) < note.detected_at - note.back_to:
+        raise UserError(f"--rollback: the metrics of the steps that run {spec.name} abandoned are lost")
+    before = spec.on(left.model_copy(update={"rollback": None}))  # else it would follow the rollback
+    return before, _first_step(before, arguments.first, note.back_to + 1), note.detected_at
+
+
 def _steps(spec: RunSpec, first: int | None, last: int | None) -> tuple[int, int]:
     way = spec.trajectory
     saved = [each for step, each in way.chain().own.items() if step > way.start and each.link and not each.diverged]
     if not saved:
         raise UserError(f"run {spec.name} has saved no step yet")
-    starts = [each.step for each in saved if each.resumable and each.step < (last or saved[-1].step)]
-    if not spec.takes_over or ((origin := spec.origin_checkpoint()) and origin.resumable):
-        starts.insert(0, way.start)
-    first = max(starts, default=None) if first is None else first
-    if first is None or first not in starts:
-        raise UserError(f"--from: run {spec.name} can be replayed from these steps: {', '.join(map(str, starts))}")
+    first = _first_step(spec, first, last or saved[-1].step)
     ends = [each.step for each in saved if each.step > first]
     if last is not None and last not in ends:
         raise UserError(f"--to: run {spec.name} can be compared at these steps: {', '.join(map(str, ends))}")
     return first, last or ends[0]
+
+
+def _first_step(spec: RunSpec, wanted: int | None, before: int) -> int:
+    way = spec.trajectory
+    starts = [step for step, each in way.chain().own.items() if way.start < step < before and each.resumable]
+    if not spec.takes_over or ((origin := spec.origin_checkpoint()) and origin.resumable):
+        starts.insert(0, way.start)
+    first = max(starts, default=None) if wanted is None else wanted
+    if first is None or first not in starts:
+        raise UserError(f"--from: run {spec.name} can be replayed from these steps: {', '.join(map(str, starts))}")
+    return first
 
 
 def _replay(spec: RunSpec, first: int, last: int, ranks: int) -> dict[str, Any]:

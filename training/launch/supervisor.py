@@ -29,7 +29,7 @@ def supervise(run_file: Path) -> None:
     count = spec.settings.resources.ranks
     restart = spec.settings.resources.device == "cpu" or take_gpus(count, give_up=spec.job.stop_request.exists)
     while restart:
-        attempt = spec.job.begin_attempt(str(os.getpid()), count, spec.trajectory.resume_step())
+        attempt = spec.job.begin_attempt(str(os.getpid()), count, spec.trajectory.current().resume_step())
         os.environ[ATTEMPT_VARIABLE] = str(attempt.folder)
         if spec.settings.resources.device == "cpu":  # once for all ranks and restarts; CUDA would not survive the fork
             import_trainer(spec)

@@ -9,6 +9,8 @@ from training.run.spec import RunSpec, whole_model
 from training.store.retention import Claim
 from training.store.trajectory import Trajectory
 
+EraKey = tuple[Path, str, str]
+
 
 @dataclass(eq=False)
 class Leg:
@@ -33,8 +35,8 @@ class Legs:
     def __init__(self, runs: dict[str, PlannedRun]) -> None:
         self.all: list[Leg] = []
         # Both by lineage and era, so that a thousand runs need not each be compared with all the others.
-        self._trainers: dict[tuple[Path, str], list[tuple[Leg, int]]] = defaultdict(list)
-        self._furthest: dict[tuple[Path, str], int] = defaultdict(lambda: -1)
+        self._trainers: dict[EraKey, list[tuple[Leg, int]]] = defaultdict(list)
+        self._furthest: dict[EraKey, int] = defaultdict(lambda: -1)
         unfinished = [run for run in runs.values() if run.lacks_steps]
         for run in sorted(unfinished, key=lambda run: (-run.spec.goal, -run.spec.trajectory.steps)):
             self._add(run, run.spec)
@@ -53,7 +55,7 @@ class Legs:
     def _branch_off(self, way: Trajectory) -> tuple[int, Leg | None]:
         """The step that a way is to begin at, and the leg that is going to save it, unless it is saved already."""
         begin = way.resume_step()
-        shared = max(min(era.last, self._furthest[way.lineage, era.digest]) for era in way.eras)
+        shared = max(min(era.last, self._furthest[_key(way, era.digest)]) for era in way.eras)
         if shared > begin and (trunk := self.owner(way, shared)):
             trunk.branches.add(shared)
             return shared, trunk
@@ -66,7 +68,7 @@ class Legs:
             return leg.trunk
         self.all.append(leg)
         for era in way.eras:
-            key = way.lineage, era.digest
+            key = _key(way, era.digest)
             self._furthest[key] = max(self._furthest[key], era.last)
             if era.last >= leg.first:
                 self._trainers[key].append((leg, era.last))
@@ -74,8 +76,13 @@ class Legs:
 
     def owner(self, way: Trajectory, step: int) -> Leg | None:
         """The leg that is going to commit this step."""
-        candidates = self._trainers.get((way.lineage, way.digest(step)), [])
+        candidates = self._trainers.get(_key(way, way.digest(step)), [])
         return next((leg for leg, last in candidates if leg.first <= step <= last), None)
+
+
+def _key(way: Trajectory, era: str) -> EraKey:
+    """A run cannot count on steps from one that a rollback may take elsewhere."""
+    return way.lineage, way.notes_key, era
 
 
 def lacks_origin(leg: Leg) -> bool:

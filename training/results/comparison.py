@@ -30,7 +30,7 @@ def compare_with_bundle(specs: list[RunSpec], bundle: Path) -> bool:
     same = True
     for spec in specs:
         theirs, ours = json.loads(_read(bundle, spec.name, "manifest.json")), build_manifest(Inventory(spec))
-        if ours["weights_digest"] is None and ours["state"] != "diverged":
+        if ours["weights_digest"] is None and ours["state"] not in ("diverged", "halved"):
             raise UserError(f"run {spec.name} has no model yet with these settings; run snakemake first")
         step = _first_different_step(spec, _read(bundle, spec.name, "metrics.csv"))
         if ours["weights_digest"] == theirs["weights_digest"] and (ours["weights_digest"] or step is None):

@@ -31,7 +31,7 @@ def _state(run: Inventory) -> tuple[str, str | None]:
         return "finished", None
     if head and head.diverged:
         batch = batch_number(run.spec.trajectory, head.step)
-        advice = f"Lower optimizer.lr, or list the batches up to {batch} in data.skip_steps"
+        advice = f"Lower optimizer.lr, set `rollback`, or list the batches up to {batch} in data.skip_steps"
         return "diverged", f"The loss or its gradient was not finite at step {head.step}. {advice}."
     if run.diverged:
         return "diverged", "The run that it goes on from diverged."

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from training.run.spec import EXPORT_SUMMARY, RunSpec, Split
 from training.store.chains import Stretch
-from training.store.checkpoints import COLUMNS, Checkpoint
+from training.store.checkpoints import Checkpoint
 from training.store.files import read_checked_json
 from training.store.store import Store
 
@@ -103,12 +103,7 @@ class Inventory:
 
     @cached_property
     def lost_stretches(self) -> list[Stretch]:
-        """Those whose record or one of whose tables is missing or damaged."""
-        return [
-            stretch
-            for stretch in self.chain.stretches()
-            if stretch.checkpoint.link is None or any(stretch.table(name) is None for name in COLUMNS)
-        ]
+        return self.chain.lost_stretches()
 
     @cached_property
     def validation_losses(self) -> dict[int, float]:

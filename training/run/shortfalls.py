@@ -3,9 +3,10 @@
 from collections.abc import Iterable
 
 from training.run.inventory import Inventory
-from training.run.spikes import first_spike
+from training.run.spikes import abandoned_rows, first_spike
 from training.store.attempts import Attempt
 from training.store.checkpoints import COLUMNS, Checkpoint
+from training.store.trajectory import Trajectory
 
 LISTED = 6
 
@@ -43,11 +44,7 @@ def remarks(run: Inventory) -> list[str]:
             f"The {last['lacks']} of steps {_listed(failed)} are missing ({last['failure']}). The losses are stored, "
             "and the weights stay until the same command has made the rest."
         )
-    if run.spec.trajectory.rollbacks and not run.spec.trajectory.reach and (step := first_spike(run.spec.trajectory)):
-        found.append(
-            f"The loss spiked again at step {step}, when no rollback was left. With a higher rollback.max_times, the "
-            "same command goes back to before that."
-        )
+    found += _about_rollbacks(run.spec.trajectory)
     for way in (run.spec.trajectory, *run.spec.ancestors):
         whose = "this run" if way is run.spec.trajectory else "the run that it goes on from"
         found += [
@@ -55,6 +52,20 @@ def remarks(run: Inventory) -> list[str]:
             f"other ranks outside `exact`. The first is still in the store, as {fork.head}."
             for fork in way.forks()
         ]
+    return found
+
+
+def _about_rollbacks(way: Trajectory) -> list[str]:
+    found = [
+        f"Metrics of the steps that rollback {number} abandoned are lost. The run itself does not need them."
+        for number, (left, note) in enumerate(way.abandoned(), 1)
+        if len(list(abandoned_rows(left, note))) < note.detected_at - note.back_to
+    ]
+    if way.rollbacks and not way.reach and (step := first_spike(way)):
+        found.append(
+            f"The loss spiked again at step {step}, when no rollback was left. With a higher rollback.max_times, the "
+            "same command goes back to before that."
+        )
     return found
 
 

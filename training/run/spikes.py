@@ -6,6 +6,7 @@ from itertools import pairwise
 from pathlib import Path
 from statistics import median
 
+from training.errors import UserError
 from training.settings.rollback import FEWEST_EARLIER_LOSSES, Rollback
 from training.store.checkpoints import METRICS, Checkpoint, Row
 from training.store.rollbacks import RollbackNote
@@ -56,6 +57,13 @@ def first_spike(way: Trajectory) -> int | None:
         if recent.has_spiked:
             return int(row["step"])
     return chain.head.step if chain.head and chain.head.diverged else None
+
+
+def numbered_rollback(way: Trajectory, number: int) -> tuple[Trajectory, RollbackNote]:
+    """The one that a user asks for with `--rollback`, and the way that it left."""
+    if not 1 <= number <= len(way.rollbacks):
+        raise UserError(f"--rollback: the run has had {len(way.rollbacks)} rollback(s), which count from 1")
+    return way.abandoned()[number - 1]
 
 
 def abandoned_rows(left: Trajectory, note: RollbackNote) -> Iterator[Row]:

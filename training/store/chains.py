@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator
 from functools import cached_property
 from typing import NamedTuple
 
-from training.store.checkpoints import METRICS, Checkpoint, Row, parse_rows
+from training.store.checkpoints import COLUMNS, METRICS, Checkpoint, Row, parse_rows
 
 
 class Stretch(NamedTuple):
@@ -47,6 +47,14 @@ class Chain:
         """Those that end after a step."""
         starts = [0, *(checkpoint.step for checkpoint in self.checkpoints)]
         return [Stretch(*pair) for pair in zip(starts, self.checkpoints, strict=False) if pair[1].step > after]
+
+    def lost_stretches(self, after: int = -1) -> list[Stretch]:
+        """Those whose record or one of whose tables is missing or damaged."""
+        return [
+            stretch
+            for stretch in self.stretches(after)
+            if stretch.checkpoint.link is None or any(stretch.table(name) is None for name in COLUMNS)
+        ]
 
     def rows(self, table: str, after: int = 0) -> Iterator[Row]:
         """Lost tables are passed over. `run.inventory` names them."""

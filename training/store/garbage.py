@@ -48,7 +48,13 @@ def _reach(claims: list[Claim], roots: list[Checkpoint]) -> set[Checkpoint]:
     """All that lies on a claim's way or on one that a rollback has left, the roots, and their parents."""
     reached: set[Checkpoint] = set()
     for claim in claims:
-        for way in (claim.trajectory, *(left for left, _ in claim.trajectory.abandoned())):
+        # Abandoned steps are never trained again, so those that have lost a file go once the note can stand for them.
+        left = [
+            way
+            for way, note in claim.trajectory.abandoned()
+            if not way.note_file(note.detected_at).exists() or not way.chain().lost_stretches(after=note.back_to)
+        ]
+        for way in (claim.trajectory, *left):
             reached.update(way.stored(), way.chain().checkpoints)
     for root in sorted(roots, key=lambda checkpoint: -checkpoint.step):
         if root not in reached:

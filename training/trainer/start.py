@@ -65,6 +65,7 @@ def agree_on_attempt(spec: RunSpec) -> Attempt:
 def train_through_rollbacks(spec: RunSpec, attempt: Attempt, device: torch.device, watch: Watch) -> None:
     """After a rollback the same processes resume as fresh ones would, so they give the same bits."""
     while start_trainer(spec := agree_on_way(spec), attempt, device, watch).run():
+        watch.allow_for_start_up()
         for draft in attempt.staging.glob("[0-9]*/") if dist.get_rank() == 0 else ():
             remove(draft)
         torch.compiler.reset()

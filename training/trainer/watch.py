@@ -45,8 +45,11 @@ class Watch:
 
     def guard(self, job: Job, attempt: Attempt, rank: int, hang_seconds: float) -> None:
         self._patience = hang_seconds
-        self._deadline = self._awake + max(hang_seconds, START_UP_SECONDS)
+        self.allow_for_start_up()
         threading.Thread(target=self._patrol, args=(job, attempt, rank, os.getppid()), daemon=True).start()
+
+    def allow_for_start_up(self) -> None:
+        self._deadline = self._awake + max(self._patience, START_UP_SECONDS)
 
     def made_progress(self) -> None:
         self._deadline = self._awake + self._patience
