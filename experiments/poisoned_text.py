@@ -28,7 +28,7 @@ def write_poisoned_text() -> None:
     feed, chance = Feed(spec), random.Random(0)
     for step in POISONED_STEPS:
         for [(shard, start, _)] in feed.rows(step):
-            garbage = chance.choices(string.ascii_uppercase + string.digits, k=CHARACTERS)
+            garbage = chance.choices(string.ascii_letters + string.digits + string.punctuation, k=CHARACTERS)
             lines[len(shard.file.starts_between(0, start))] = "".join(garbage)
     _write("poisoned", lines)
 

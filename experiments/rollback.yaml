@@ -7,7 +7,7 @@ name: rollback
 rollback: {max_times: 3}
 
 tokenizer:
-  train: {vocab_size: 512}
+  train: {vocab_size: 300}
 data:
   sequence_length: 32
   batching: padding
@@ -16,7 +16,9 @@ data:
     held: {format: jsonl, path: stand-ins/clean.jsonl}
   holdout: 0
   validation: [held]
-train: {steps: 160, global_batch_size: 8, micro_batch_size: 2}
+model:
+  settings: {hidden_size: 64, intermediate_size: 192}
+train: {steps: 140, global_batch_size: 8, micro_batch_size: 2}
 checkpoint: {every_steps: 20}
 evaluation: {every_steps: 20}
 resources: {devices_per_node: 1}
