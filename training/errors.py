@@ -28,7 +28,7 @@ def denial(error: PermissionError) -> str:
 
 
 def notify(message: str) -> None:
-    print(f"samerun: {message}", file=sys.stderr, flush=True)
+    print(f"samerun: {message}\n", end="", file=sys.stderr, flush=True)  # in one piece, as threads share the stream
 
 
 @contextmanager

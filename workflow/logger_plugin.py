@@ -55,9 +55,13 @@ class LogHandler(LogHandlerBase):
         BOARD.is_live = can_redraw(self._console)
         self._redraw()
 
-    def close(self) -> None:
+    def end_live(self) -> None:
         BOARD.is_live = False
         self._redraw()
+
+    def close(self) -> None:
+        self.end_live()
+        super().close()
 
     def emit(self, record: Any) -> None:
         event = get_event(record)
@@ -67,6 +71,8 @@ class LogHandler(LogHandlerBase):
             self._job_ends(record.job_id)
         elif event == LogEvent.JOB_ERROR:
             self._job_ends(record.jobid)
+        elif event == LogEvent.PROGRESS and record.done == record.total:  # a user's `onsuccess` may print next
+            self.end_live()
         if self._is_worth_showing(record) and (text := self.format(record)):
             self._print(text)
 
@@ -109,7 +115,7 @@ class LogHandler(LogHandlerBase):
             self._live.stop()
 
     def _print(self, text: str) -> None:
-        print(text, file=sys.stdout if self.common_settings.stdout else sys.stderr, flush=True)
+        print(f"{text}\n", end="", file=sys.stdout if self.common_settings.stdout else sys.stderr, flush=True)
 
 
 def _jobs_line() -> str:

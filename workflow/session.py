@@ -118,11 +118,15 @@ class Session:
             raise KeyboardInterrupt
 
         signal.signal(signal.SIGINT, interrupt)
+        if self._executor == "local":  # the limit is for clusters, and its timer holds up the end of a call
+            self._workflow.scheduler.job_rate_limiter = None
         if self._terminal and self._runs_own_processes:
             self._terminal.go_live()
 
     def on_error(self) -> None:
         self._failed = True
+        if self._terminal:
+            self._terminal.end_live()
 
     @property
     def _executor(self) -> str | None:

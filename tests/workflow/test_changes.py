@@ -55,6 +55,8 @@ def test_each_change_reruns_what_it_makes_stale(new_lab):
     lab = new_lab({"evaluation.every_steps": 6, "checkpoint": {"every_steps": 4}}, own_code=True)
     assert computed(lab) == set(WRITTEN_BY)
     assert lab.output.rstrip().endswith(str(lab.results / "report.html"))
+    assert len(lab.output.splitlines()) <= 40 and "jobid" not in lab.output
+    assert f"step 12/12  loss {float(lab.table('metrics.csv')[-1]['loss']):.4f}" in lab.output
     first = lab.outcome()
     shares = [float(row["mfu"]) / float(row["tokens_per_second"]) for row in lab.table("metrics.csv")]
     assert min(shares) == pytest.approx(max(shares), rel=0.01) and min(shares) > 0

@@ -11,7 +11,7 @@ from typing import IO
 
 from training.errors import UserError
 from training.launch import local
-from training.launch.shell import QUIET_LIBRARIES, importing_from
+from training.launch.shell import QUIET_LIBRARIES, importing_from, last_words
 from training.launch.warm import ONE_THREAD, Forked, WarmProcess
 from training.terminal.board import BOARD
 
@@ -96,6 +96,5 @@ def _cause(label: str, script: Path, status: int) -> str:
     if status < 0:
         cause = f"it got {signal.Signals(-status).name}" + ", perhaps for lack of memory" * (-status == signal.SIGKILL)
     else:
-        last_line = log.read_text(encoding="utf-8", errors="replace").strip().rpartition("\n")[2]
-        cause = last_line.removeprefix("samerun: error: ") or f"exit status {status}"
+        cause = last_words(log) or f"exit status {status}"
     return f"could not {label}: {cause}. Log: {log}"

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from training.errors import UserError, notify
+from training.launch.shell import last_words
 from training.launch.slurm import sbatch
 from training.launch.slurm.partitions import time_limit
 from training.launch.slurm.queue import QUEUE, Standing, cancel
@@ -116,8 +117,9 @@ class SideJobWaiter:
         elif ending not in _CUT_SHORT:
             self.retries -= 1
         if self.retries < 0 or self._submissions >= MAX_SUBMISSIONS:
-            advice = " Ask for more in resources.jobs." if short_of else ""
-            raise UserError(f"the job to {self.label} ended as {ending}.{advice} Its logs are in {self._job.folder}")
+            log = self._job.folder / f"{self._job.submission.get('job_id')}.log"
+            cause = "ask for more in resources.jobs" if short_of else last_words(log) or "its log is empty"
+            raise UserError(f"the job to {self.label} ended as {ending}: {cause}. Log: {log}")
         notify(f"{self.label}: the job ended as {ending}; submitting it again")
 
     def _finish(self) -> bool:

@@ -1,0 +1,57 @@
+"""Which lines are printed where the output is no terminal, and which runs get a line where room is short."""
+
+from itertools import pairwise
+
+import pytest
+
+from training.terminal import board as board_module
+from training.terminal.board import Board
+from training.terminal.table import at_most
+
+
+def train(board, run, steps, on_step=lambda: None):
+    for step in range(1, steps + 1):
+        board.progress(run, steps, {"step": step, "loss": 2.5, "tokens_per_second": 1e4, "eta_seconds": steps - step})
+        board.relay(f"samerun: {run}: validation loss at step {step}: 3.2500")
+        on_step()
+
+
+@pytest.mark.parametrize(("runs", "lines_each"), [(1, 9), (6, 3), (100, 3)])
+def test_a_short_run_gets_a_few_lines_and_always_its_last(capsys, runs, lines_each):
+    board = Board()
+    for number in range(runs):
+        board.update(f"lr={number}", steps=200)
+    train(board, "lr=0", 200)
+    lines = capsys.readouterr().err.splitlines()
+    assert len(lines) == 2 * lines_each
+    assert lines[-2:] == [
+        "samerun: lr=0: step 200/200  loss 2.5000  10,000 tokens/s",
+        "samerun: lr=0: validation loss at step 200: 3.2500",
+    ]
+
+
+def test_a_long_run_is_never_silent_for_long(capsys, monkeypatch):
+    minutes = []
+    monkeypatch.setattr(board_module.time, "monotonic", lambda: 60 * len(minutes))
+    train(Board(), "main", 800, lambda: minutes.append(1))
+    steps = [int(line.split()[3].split("/")[0]) for line in capsys.readouterr().err.splitlines() if "tokens/s" in line]
+    assert max(later - earlier for earlier, later in pairwise(steps)) == 5
+    assert len(steps) < 800 / 4
+
+
+def test_warnings_are_shown_once_also_beside_a_live_table(capsys):
+    board = Board()
+    board.is_live = True
+    train(board, "main", 5)
+    board.waits("main", "queued", "job 7: it waits for Priority")
+    for line in ("samerun: warning: [/few] tokens", "a library's noise", "samerun: warning: [/few] tokens"):
+        board.relay(line)
+    assert capsys.readouterr().err == "samerun: warning: [/few] tokens\n"
+    assert (board.runs["main"]["validation_loss"], board.runs["main"]["state"]) == (3.25, "queued")
+
+
+def test_running_and_failed_runs_keep_their_line_where_room_is_short():
+    states = ["finished", "running", "pending", "finished", "failed"]
+    shown, others = at_most(2, [{"state": state} for state in states])
+    assert [run["state"] for run in shown] == ["running", "failed"]
+    assert others == "and 3 more: 2 finished, 1 pending"
