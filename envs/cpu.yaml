@@ -21,6 +21,7 @@ dependencies:
       - safetensors==0.8.0
       - scipy==1.17.1
       - submitit==1.5.4
+      - threadpoolctl==3.8.0
       - tokenizers==0.23.3
       - torch==2.13.0
       - torchao==0.18.0

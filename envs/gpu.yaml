@@ -22,6 +22,7 @@ dependencies:
       - safetensors==0.8.0
       - scipy==1.17.1
       - submitit==1.5.4
+      - threadpoolctl==3.8.0
       - tokenizers==0.23.3
       - torchao==0.18.0
       - transformers==5.27.1

@@ -2,9 +2,11 @@
 
 import itertools
 from dataclasses import dataclass
+from functools import cache
 from typing import Any
 
 import numpy as np
+from threadpoolctl import ThreadpoolController
 
 # Errors of the log loss beyond this count linearly, so a few bad runs hardly move the law (Hoffmann et al., 2022).
 HUBER_DELTA = 1e-3
@@ -40,12 +42,21 @@ def search_law(parameters: np.ndarray, tokens: np.ndarray, loss: np.ndarray, nea
     else:
         starts = _starts(*points)[:_STARTS]
     options = {"ftol": 1e-12, "gtol": 1e-8, "maxiter": 500}
-    results = [
-        minimize(_huber_error, start, points, "L-BFGS-B", jac=True, bounds=_BOUNDS, options=options) for start in starts
-    ]
+    # With five unknowns, more threads only wait for each other, which is many times slower on a busy login node.
+    with _thread_pools().limit(limits=1):
+        results = [
+            minimize(_huber_error, start, points, "L-BFGS-B", jac=True, bounds=_BOUNDS, options=options)
+            for start in starts
+        ]
     e, a, b, alpha, beta = min(results, key=lambda result: result.fun).x
     constants = np.exp([e, a + alpha * middle_size, b + beta * middle_tokens])
     return Law(*map(float, (*constants, alpha, beta)))
+
+
+@cache
+def _thread_pools() -> ThreadpoolController:
+    """Finds the libraries that are loaded, so SciPy must have been imported."""
+    return ThreadpoolController()
 
 
 def _starts(size: np.ndarray, tokens: np.ndarray, loss: np.ndarray) -> list[np.ndarray]:
