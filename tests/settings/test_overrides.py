@@ -143,6 +143,8 @@ def test_a_length_by_size_replaces_an_inherited_one_also_through_a_bundle(load):
         ("sweep: {train.flops: [1e9]}", "train={steps: 5}", "train.steps: has no effect, because 0.yaml:2"),
         ("", "train={tokens: 1e9}", "ends the run first; set that to null"),
         ("", "schedule={cooldown_steps: 5}", "has no effect, because schedule.name is cosine"),
+        ("runs: runs.csv", "runs={baseline: null}", "the runs are the rows of runs.csv"),
+        ("", 'sweep={"model.settings.hidden_size,seed": [[8, 1]]}', "to move several settings together"),
         ("", "extends=other.yaml", "belongs in a file"),
         ("", "sweep={optimizer: {lr: [1, 2]}}", "one dotted key, such as optimizer.lr"),
     ],
@@ -159,6 +161,7 @@ def test_an_override_without_effect_is_refused(load, text, word, message):
         (["runs: {a: {seed: 3}}\nsweep: {seed: [1]}"], "0.yaml:2: seed: has no effect, because 0.yaml:3 replaces it"),
         (["sweep:\n optimizer.lr: [1]\n optimizer: [{lr: 2}]"], "0.yaml:3: optimizer.lr: has no effect"),
         (["sweep: {train.tokens: [1e4, 1e9]}"], "ends the run first"),
+        (["sweep: {schedule.cooldown_steps: [5, 9]}"], "0.yaml:2: schedule.cooldown_steps: has no effect, because sch"),
         (["train: {epochs: 3}"], "may end the run first"),
     ],
 )
@@ -171,6 +174,7 @@ def test_in_a_file_it_gets_a_warning(load, capsys, texts, warning):
 def test_overrides_that_change_a_run_pass_in_silence(load, capsys):
     load(TWO_RUNS, "optimizer={lr: 1}", "train={tokens: 1e4}", "schedule={name: constant, min_lr: 0}")
     load("seed: 5" + SIZES, "train={tokens: 1e9, steps: null}", "rollback={}")
+    load("runs: {a: {}, b: {schedule.name: wsd}}\nsweep: {schedule.cooldown_steps: [5, 9]}")
     for path in sorted(ROOT.glob("experiments/*.yaml")):
         Path("config.yaml").write_text((ROOT / "config.yaml").read_text())
         load_experiment([path])

@@ -66,7 +66,8 @@ def _require_fit(run: PlannedRun, first: PlannedRun, halving: Halving) -> None:
         raise UserError(f"halving: compares validation losses, so run {name} needs data.validation or data.holdout")
     if settings.rollback:
         raise UserError(
-            f"halving: run {name} cannot have `rollback` too, which could undo a loss that others were stopped for"
+            f"halving: run {name} cannot have `rollback` too, which could undo a loss that others were stopped for. "
+            "Remove one of the two, or leave the run out with `halving: null`"
         )
     if outside := [step for step in halving.at_steps if not way.start < step < way.steps]:
         raise UserError(

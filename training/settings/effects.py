@@ -52,8 +52,8 @@ class Effects:
                     reason = None if is_meant else f"{winner} replaces it"
                 elif key in _LIMITS and written.value and not any(key in earlier for earlier in layers[:depth]):
                     reason = self._other_limit(key, layers[:depth], layer, settings)
-                else:
-                    reason = _other_method(key, layer, settings) if written.place == COMMAND_LINE else None
+                else:  # a file may hold the settings of a method that the command line or another file will choose
+                    reason = _other_method(key, layer, settings) if depth > 1 else None
                 self._reasons[identity] = reason
 
     def report(self) -> None:

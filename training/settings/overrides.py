@@ -44,6 +44,8 @@ def command_line(overrides: Mapping[str, Any], files: Document) -> Document:
         if value == {} and not is_dotted and merges(key, files.get(key)):
             raise UserError(f"{where}: {{}} has no effect, since it is merged with what is there; null removes that")
         entries = files.get(key[:-1])
+        if value is None and key[:-1] == ("runs",) and isinstance(entries, str):
+            raise UserError(f"{where}: the runs are the rows of {entries}; remove the row there")
         if value is None and holds_entries(key[:-1]) and not (isinstance(entries, dict) and key[-1] in entries):
             known = f"; there are {', '.join(entries)}" if entries and isinstance(entries, dict) else ""
             raise UserError(f"{where}: the settings file has no such entry to remove{known}")

@@ -52,6 +52,11 @@ def take_sweep(document: Document) -> list[Axis]:
 
 def _axis(name: str, values: Any, places: dict[Key, str]) -> Axis:
     where = places[()]
+    if "," in name:
+        raise UserError(
+            f"{where}: sweep: {name}: to move several settings together, name their groups, as in "
+            "`size: {small: {KEY: 1, OTHER: 2}, large: {KEY: 3, OTHER: 4}}`"
+        )
     if isinstance(values, list) and values:
         return Axis(name, [Choice(value, Document({name: value}, {(): where})) for value in values], has_groups=False)
     if not isinstance(values, dict) or not values or is_formula(values):
