@@ -7,6 +7,11 @@ from tests.services.loopback import LoopbackService
 KEY = "5ec2e7" + "0" * 34
 
 
+def confined_to(url: str) -> dict[str, str]:
+    """Leaves the client no address but this one: neither for its error reports nor for a cloud's metadata."""
+    return {"WANDB_BASE_URL": url, "WANDB_ERROR_REPORTING": "false", "WANDB_X_STATS_COREWEAVE_METADATA_BASE_URL": url}
+
+
 class WandbStandIn(LoopbackService):
     def __init__(self):
         self.run_ids: set[str] = set()
@@ -19,13 +24,7 @@ class WandbStandIn(LoopbackService):
 
     @property
     def environment(self) -> dict[str, str]:
-        """Leaves the client no address but this one: neither for its error reports nor for a cloud's metadata."""
-        return {
-            "WANDB_BASE_URL": self.url,
-            "WANDB_API_KEY": KEY,
-            "WANDB_ERROR_REPORTING": "false",
-            "WANDB_X_STATS_COREWEAVE_METADATA_BASE_URL": self.url,
-        }
+        return confined_to(self.url) | {"WANDB_API_KEY": KEY}
 
     def answer(self, method, path, headers, body):
         self.requests.append((path, body))
