@@ -9,6 +9,7 @@ import sys
 from typing import Any
 
 from rich.console import Console
+from rich.live import Live
 from snakemake.logging import get_event
 from snakemake_interface_logger_plugins.base import LogHandlerBase
 from snakemake_interface_logger_plugins.common import LogEvent
@@ -47,16 +48,17 @@ class LogHandler(LogHandlerBase):
 
     def __post_init__(self) -> None:
         self._console = Console(stderr=True, soft_wrap=True, no_color=self.common_settings.nocolor or None)
-        self._live = live_table(self._console, lambda: list(BOARD.runs.values()), _jobs_line)
-        self._users_local_jobs: set[int] = set()
-        self._has_shown_counts = False
+        self._live: Live | None = None
+        self._may_redraw = self._stages_have_logs = self._has_shown_counts = False
+        self._writing_jobs: set[int] = set()
+        """Those that run now and write straight to the terminal, where the table would be drawn over their lines."""
 
-    def go_live(self) -> None:
-        BOARD.is_live = can_redraw(self._console)
+    def go_live(self, *, stages_have_logs: bool) -> None:
+        self._may_redraw, self._stages_have_logs = can_redraw(self._console), stages_have_logs
         self._redraw()
 
     def end_live(self) -> None:
-        BOARD.is_live = False
+        self._may_redraw = False
         self._redraw()
 
     def close(self) -> None:
@@ -95,32 +97,29 @@ class LogHandler(LogHandlerBase):
             return
         if rule != "train":
             BOARD.jobs[record.jobid] = label
+        if record.local and not (rule in STAGES and self._stages_have_logs):
+            self._writing_jobs.add(record.jobid)
+            self._redraw()
         if rule not in STAGES or (rule in ANNOUNCED and not BOARD.is_live):
             BOARD.say(label)
-        if rule not in STAGES and record.local:
-            self._users_local_jobs.add(record.jobid)
-            self._redraw()
 
     def _job_ends(self, job_id: int) -> None:
         BOARD.jobs.pop(job_id, None)
-        self._users_local_jobs.discard(job_id)
+        self._writing_jobs.discard(job_id)
         self._redraw()
 
     def _redraw(self) -> None:
-        """A user's own rule writes straight to the terminal, where the table would be drawn over its lines."""
-        if BOARD.is_live and not self._users_local_jobs:
+        BOARD.is_live = self._may_redraw and not self._writing_jobs
+        if BOARD.is_live and not self._live:  # a new one, since an old one would first erase as many lines as it had
+            self._live = live_table(self._console, lambda: list(BOARD.runs.values()), BOARD.jobs_line)
             self._live.start()
             self._console.show_cursor()  # a kill would leave it hidden
-        else:
+        elif self._live and not BOARD.is_live:
             self._live.stop()
+            self._live = None
 
     def _print(self, text: str) -> None:
         print(f"{text}\n", end="", file=sys.stdout if self.common_settings.stdout else sys.stderr, flush=True)
-
-
-def _jobs_line() -> str:
-    labels = list(BOARD.jobs.values())
-    return f"now: {', '.join(labels)}" if labels else ""
 
 
 def take_over_terminal(workflow: Any) -> LogHandler | None:

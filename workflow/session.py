@@ -120,8 +120,8 @@ class Session:
         signal.signal(signal.SIGINT, interrupt)
         if self._executor == "local":  # the limit is for clusters, and its timer holds up the end of a call
             self._workflow.scheduler.job_rate_limiter = None
-        if self._terminal and self._runs_own_processes:
-            self._terminal.go_live()
+        if self._terminal and (self._runs_own_processes or self._on_slurm):
+            self._terminal.go_live(stages_have_logs=self._runs_own_processes)
 
     def on_error(self) -> None:
         self._failed = True

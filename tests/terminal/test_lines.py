@@ -3,9 +3,11 @@
 from itertools import pairwise
 
 import pytest
+from rich.console import Console
 
 from training.terminal import board as board_module
 from training.terminal.board import Board
+from training.terminal.live import live_table
 from training.terminal.table import at_most
 
 
@@ -55,3 +57,27 @@ def test_running_and_failed_runs_keep_their_line_where_room_is_short():
     shown, others = at_most(2, [{"state": state} for state in states])
     assert [run["state"] for run in shown] == ["running", "failed"]
     assert others == "and 3 more: 2 finished, 1 pending"
+
+
+def test_side_jobs_that_wait_for_the_same_reason_get_one_line_or_a_note_under_the_table(capsys):
+    board = Board()
+    board.jobs = {1: "evaluate a", 2: "evaluate b", 3: "export a"}
+    for label in board.jobs.values():
+        board.job_waits(label.split()[0], label, "it waits for Priority")
+    assert capsys.readouterr().err.splitlines() == [
+        f"samerun: {label}: it waits for Priority" for label in ("evaluate a", "export a")
+    ]
+    board.is_live = True
+    for label, why in (("evaluate a", None), ("evaluate b", "it is held"), ("export a", None)):
+        board.job_waits(label.split()[0], label, why)
+    assert (capsys.readouterr().err, board.jobs_line()) == ("", "now: evaluate a, evaluate b (it is held), export a")
+
+
+@pytest.mark.parametrize(
+    ("width", "figures"), [(120, "7 200 2.5000 3.2500 10,000 0:01:30"), (80, "7 200 2.5000 0:01:30")]
+)
+def test_a_long_name_does_not_push_the_time_left_off_the_screen(width, figures):
+    run = {"run": "lr=0.001,weight_decay=0.1,seed=1234", "state": "running", "step": 7, "steps": 200, "loss": 2.5}
+    run |= {"validation_loss": 3.25, "tokens_per_second": 1e4, "eta_seconds": 90}
+    row = live_table(Console(width=width, height=24), lambda: [run]).get_renderable().plain.splitlines()[1]
+    assert len(row) <= width and row.split()[2:] == figures.split()

@@ -20,6 +20,7 @@ class Board:
         self.jobs: dict[int, str] = {}
         """The labels of the jobs beside training that run now."""
         self.is_live = self.is_verbose = False
+        self._job_waits: dict[str, str | None] = {}
         self._said: set[str] = set()
         self._last_lines: dict[tuple[str, str], tuple[int, float]] = {}
         self._lock = threading.Lock()
@@ -28,17 +29,28 @@ class Board:
         self.runs[run] = status = self.runs.get(run, {"run": run, "state": "pending"}) | values
         return status
 
-    def say(self, message: str) -> None:
-        """Once, although several jobs may have found the same."""
+    def say(self, message: str, *, gist: str | None = None) -> None:
+        """Once, although several jobs may have found the same. Messages with the same `gist` count as the same."""
         with self._lock:
-            if message not in self._said:
-                self._said.add(message)
+            if (gist or message) not in self._said:
+                self._said.add(gist or message)
                 notify(message)
 
     def waits(self, run: str, state: str, why: str) -> None:
         self.update(run, state=state, message=why)
         if not self.is_live:
             self.say(f"{run}: {why}")
+
+    def job_waits(self, stage: str, label: str, why: str | None) -> None:
+        """For a job beside training. A run can have hundreds of evaluations, which all wait for the same reason."""
+        self._job_waits[label] = why
+        if why and not self.is_live:
+            self.say(f"{label}: {why}", gist=f"{stage}: {why}")
+
+    def jobs_line(self) -> str:
+        labels = list(self.jobs.values())
+        described = (f"{label} ({why})" if (why := self._job_waits.get(label)) else label for label in labels)
+        return f"now: {', '.join(described)}" if labels else ""
 
     def progress(self, run: str, steps: int, progress: dict[str, Any]) -> None:
         """`progress` is an attempt's note of that name."""

@@ -64,7 +64,7 @@ class SideJobWaiter:
     def __post_init__(self) -> None:
         self._job = Job(self.script.with_suffix(".job"))
         self._failure = self._job.folder / "failed"
-        self._submissions, self._said = 0, set[str]()
+        self._stage, self._submissions = self.script.parent.name, 0
 
     def poll(self) -> bool:
         """Returns whether the work is done."""
@@ -79,8 +79,8 @@ class SideJobWaiter:
         if standing.is_hopeless:
             self.cancel()
             raise UserError(f"resources.jobs: the job to {self.label} can never start: {standing.detail}")
-        if standing.detail:
-            self._say(standing.detail)
+        if standing.is_alive:
+            BOARD.job_waits(self._stage, self.label, standing.detail)
         has_failed = standing.state == "unknown" and self._failure.exists()
         if (has_failed or standing.state in ("ended", "cancelled")) and not self.receipt.exists():
             self._require_another_chance(standing.slurm_state or "FAILED")
@@ -99,13 +99,12 @@ class SideJobWaiter:
         on_failure = f"touch {shlex.quote(str(self._failure))}; exit 1"
         write_text(folder / "job.sh", f"#!/bin/bash\n{self.activation or ''}\n{command} || {{ {on_failure}; }}\n")
         self._failure.unlink(missing_ok=True)
-        stage = self.script.parent.name
-        request = {"output": sbatch.log_pattern(folder), "comment": f"rule_{stage}"} | self.request
+        request = {"output": sbatch.log_pattern(folder), "comment": f"rule_{self._stage}"} | self.request
         try:
-            sbatch.submit(self._job, {"run": stage}, request, folder / "job.sh")
+            sbatch.submit(self._job, {"run": self._stage}, request, folder / "job.sh")
         except sbatch.TryLater as obstacle:
             PACING.note(accepted=False)
-            self._say(str(obstacle))
+            BOARD.job_waits(self._stage, self.label, str(obstacle))
         else:
             PACING.note(accepted=True)
 
@@ -128,8 +127,3 @@ class SideJobWaiter:
             for line in log.read_text(encoding="utf-8", errors="replace").splitlines():
                 BOARD.relay(line)
         return True
-
-    def _say(self, message: str) -> None:
-        if message not in self._said:
-            self._said.add(message)
-            notify(f"{self.label}: {message}")
