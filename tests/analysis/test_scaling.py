@@ -42,6 +42,15 @@ def test_the_command_recovers_a_known_law_inside_its_intervals(tmp_path, capsys)
     assert max(abs(row["error"]) for row in found["held_out"]) < 0.02
 
 
+def test_a_floor_that_the_runs_do_not_show_is_not_taken_for_certain(tmp_path, capsys):
+    """The losses of experiments/ladder.yaml. Their best law has E = 0, and many of their resampled tables' have not."""
+    losses = [3.985, 3.811, 3.681, 3.568, 3.731, 3.480, 3.279, 3.125, 3.472, 3.144, 2.969, 2.757]
+    grid((14928, 27384, 43168, 84720), (2e5, 4e5, 8e5)).assign(loss=losses).to_csv(tmp_path / "t.csv", index=False)
+    cli.main(["fit", str(tmp_path / "t.csv")])
+    said = " ".join(capsys.readouterr().out.split())
+    assert "interval E 0 0 to 2." in said and "do not show where the loss levels off" in said
+
+
 def test_held_out_runs_do_not_touch_their_prediction():
     table = grid()
     table.loc[table.parameters == 3e8, "loss"] *= 1.1

@@ -65,6 +65,8 @@ def _print(findings: dict[str, Any]) -> None:
         for name, interval in findings["intervals"].items()
     ]
     print_table([["constant", "value", "95% interval"], *constants])
+    if findings["intervals"]["E"][0] == 0:
+        print("These runs do not show where the loss levels off, so far beyond them the law may promise too much.")
 
     print("\nThe best use of a budget, with 95% intervals:")
     names = ["parameters", "tokens", "loss"]
