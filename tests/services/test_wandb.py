@@ -10,14 +10,18 @@ from pathlib import Path
 
 import pytest
 
-from tests.faults.test_rollback import SETTINGS, poison
+from benchmarks import made_up_runs
 from tests.services.loopback import closed_port_url
 from tests.services.wandb_stand_in import KEY, WandbStandIn
-from tests.support.lab import wait_until
+from tests.store import test_rollbacks
 from training.settings.services import Wandb
+from training.store.checkpoints import METRICS, format_table
+from training.store.files import write_text
 from training.tracking.outbox import Outbox, WandbLog
+from training.tracking.rows import Onlooker
 
 pytest.importorskip("wandb")
+poisoned = test_rollbacks.poisoned
 
 # Kills the trainer and its delivery, as Slurm would, once the client has started to write its files.
 KILLED_TRAINER = """
@@ -207,24 +211,35 @@ def test_the_environment_only_holds_back(tmp_path, monkeypatch, setting, variabl
     assert open_log(tmp_path, setting).arguments["mode"] == mode
 
 
-@pytest.mark.slow
-def test_steps_that_a_rollback_abandons_are_only_shown_live(new_lab, faults, server):
-    rollback = {"patience_steps": 3, "margin_steps": 1, "window_steps": 5}
-    lab = new_lab(SETTINGS | {"rollback": rollback, "tracking": {"wandb": {}}})
-    poison(lab)
-    faults.brake()
-    spec = lab.start_job()
-    wait_until(lambda: spec.current().trajectory.rollbacks, "the rollback")
-    faults.release()
-    lab.run()
+def rows_in(outbox):
+    return list(outbox.take().values())
 
-    losses = [(int(row["step"]), float(row["loss"])) for row in lab.table("metrics.csv")]
-    abandoned = {(int(row["step"]), float(row["loss"])) for row in lab.table("abandoned.csv")}
-    assert series(server.history, "train/loss") == losses
-    assert abandoned & set(series(server.history, "live/loss"))
-    assert series(server.history, "live/loss")[-1] == losses[-1]
-    evaluated = [row for row in lab.table("evaluations.csv") if row["metric"] == "loss"]
-    assert sorted(series(server.history, "validation/held/loss")) == [
-        (int(row["step"]), float(row["value"])) for row in evaluated
-    ]
-    assert (len(server.run_ids), server.states[-1]) == (1, "finished")
+
+@pytest.mark.parametrize("every", [1, 7])
+def test_steps_that_a_rollback_abandons_are_only_shown_live(poisoned, tmp_path, every):
+    """The loss is 9 in steps 20 to 22, and the run goes back to step 17. Training is a stand-in."""
+    lab, outbox = poisoned(range(20, 23), {"rollback.max_times": 1}), Outbox(tmp_path)
+    onlooker = Onlooker(lab.spec(), outbox, live_after=0)
+    for until in (22, None):
+        [spec] = lab.run(()).specs
+        spec.trajectory.note_rollbacks()
+        for _ in made_up_runs.train(spec.claim, 1, every, until):
+            onlooker.look()
+        if until:
+            assert [step for step, _ in series(rows_in(outbox), "train/loss")] == list(range(1, 18))
+    healthy = [(step, 3) for step in range(1, 41)]
+    assert series(rows_in(outbox), "train/loss") == healthy
+    assert series(rows_in(outbox), "live/loss") == [*healthy[:19], (20, 9), (21, 9), (22, 9), *healthy[17:]]
+
+
+def test_without_exact_a_step_is_settled_by_the_checkpoint_that_a_restart_would_take(poisoned, tmp_path):
+    lab, outbox = poisoned((), {"rollback": None, "train.determinism": "repeatable"}), Outbox(tmp_path)
+    [spec] = lab.run(()).specs
+    list(made_up_runs.train(spec.claim, 1, 5, 10))
+    for last, loss in ((13, 2.5), (12, 2.25)):  # two attempts that are killed before their first checkpoint
+        attempt = spec.job.begin_attempt("1", 1, 10)
+        rows = [{"step": step, "loss": loss} for step in range(11, last + 1)]
+        write_text(attempt.staging / "1" / METRICS, format_table(METRICS, rows))
+        Onlooker(spec, outbox, live_after=10).look()
+    assert series(rows_in(outbox), "train/loss") == [(step, 3) for step in range(1, 11)]
+    assert series(rows_in(outbox), "live/loss") == [(11, 2.5), (12, 2.5), (13, 2.5), (11, 2.25), (12, 2.25)]

@@ -10,12 +10,11 @@ import sys
 import time
 from pathlib import Path
 
-from training.run.inventory import Inventory
 from training.run.spec import RunSpec
 from training.services.wandb_delivery import Session, deliver, only_sender, open_session, warn
 from training.store.attempts import Attempt
 from training.tracking.following import INTERRUPTIONS, SPEC_FILE
-from training.tracking.rows import LiveRows, Measured, open_log, settled_rows
+from training.tracking.rows import Onlooker, open_log
 
 LOOK_SECONDS = 2
 CONFIRM_SECONDS = 120
@@ -28,7 +27,9 @@ class Follower:
     def __init__(self, attempt: Attempt, trainer: int) -> None:
         self._attempt, self._trainer = attempt, trainer
         self._spec = RunSpec.read(attempt.staging / SPEC_FILE)
-        self._log, self._live = open_log(self._spec), LiveRows(attempt.note("start")["step"])
+        self._log = open_log(self._spec)
+        live_after = attempt.note("start")["step"] if self._log.mode == "online" else None
+        self._onlooker = Onlooker(self._spec, self._log.outbox, live_after)
 
     def follow(self) -> None:
         while True:
@@ -52,12 +53,11 @@ class Follower:
     def _send_until_the_end(self, session: Session) -> None:
         outbox, taken = self._log.outbox, 0
         checked_at, sent_by_then = time.monotonic(), 0
-        is_last_look = False
+        is_last_look, busy = False, [0.0]
         while True:
             began = time.monotonic()
-            run = Inventory(self._spec)
-            outbox.put(*self._settled(run), live=self._live.new(run))
-            busy = time.monotonic() - began
+            self._look()
+            busy = [busy[-1], time.monotonic() - began]
             while rows := outbox.take(taken):
                 session.send(rows)
                 taken = max(rows) + 1
@@ -67,8 +67,8 @@ class Follower:
                 if session.received() < sent_by_then:  # the client has given up without a word
                     raise ConnectionError("the server has not confirmed them")
                 checked_at, sent_by_then = began, session.sent
-            # However long the run's tables get, reading them takes at most a tenth of a core.
-            is_last_look = not self._goes_on_for(max(LOOK_SECONDS, 10 * busy))
+            # Where looks are slow twice in a row, they are spaced out to spare the node and the file system.
+            is_last_look = not self._goes_on_for(max(LOOK_SECONDS, 10 * min(busy)))
 
     def _follow_offline(self) -> None:
         """Each delivery makes a folder, so there is one for each checkpoint and not for each look."""
@@ -76,12 +76,13 @@ class Follower:
         while goes_on:
             goes_on = self._goes_on_for(LOOK_SECONDS)
             if (head := self._spec.current().trajectory.head()) != delivered or not goes_on:
-                self._log.outbox.put(*self._settled(Inventory(self._spec)))
+                self._look()
                 deliver(self._log.folder, self._log.arguments, int(self._reason() == "diverged"))
                 delivered = head
 
-    def _settled(self, run: Inventory) -> Measured:
-        return settled_rows(run, self._log.logged_step, is_over=self._reason() == "diverged")
+    def _look(self) -> None:
+        if self._attempt.note("setup"):  # by then the trainer has taken any rollback that the stored losses call for
+            self._onlooker.look(is_over=self._reason() == "diverged")
 
     def _reason(self) -> str:
         """Why the attempt has ended. Empty until it has."""

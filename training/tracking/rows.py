@@ -13,7 +13,7 @@ from training.run.inventory import Inventory
 from training.run.spec import RunSpec
 from training.run.tables import evaluation_rows, to_number
 from training.store.checkpoints import EXPERTS, METRICS, PROBES, Checkpoint, parse_rows
-from training.tracking.outbox import Row, WandbLog, empty_ledger, mode_of, new_rows
+from training.tracking.outbox import Outbox, Row, WandbLog, empty_ledger, mode_of, new_rows
 
 TABLES = (METRICS, PROBES, EXPERTS)
 Tables = dict[str, list[dict[str, str]]]
@@ -27,6 +27,9 @@ class Measured(NamedTuple):
 
     def up_to(self, step: int) -> "Measured":
         return Measured(*([row for row in rows if row["step"] <= step] for rows in self))
+
+    def after(self, step: int) -> "Measured":
+        return Measured(*([row for row in rows if row["step"] > step] for rows in self))
 
 
 def is_tracked(spec: RunSpec) -> bool:
@@ -60,21 +63,33 @@ def settled_rows(run: Inventory, after: int, *, is_over: bool) -> Measured:
     return measured.up_to(max(reached - way.reach, after))
 
 
-class LiveRows:
-    """Each step of an attempt as soon as it is trained. A run whose steps are settled at once has no need of them."""
+class Onlooker:
+    """Fills the outbox while an attempt trains: with the settled steps, and with each step as a `live/` row at once.
 
-    def __init__(self, resumed_from: int) -> None:
-        self._ledger, self._way = empty_ledger(resumed_from), ""
+    A run whose steps are settled at once has no need of `live/` rows.
+    """
 
-    def new(self, run: Inventory) -> list[Row]:
+    def __init__(self, spec: RunSpec, outbox: Outbox, live_after: int | None) -> None:
+        """`live_after` is the step that the attempt resumes from. With None there are no `live/` rows."""
+        self._spec, self._outbox, self._shows_live = spec, outbox, live_after is not None
+        self._rollbacks = len(spec.current().trajectory.rollbacks)
+        self._go_back_to(live_after or 0)
+
+    def look(self, *, is_over: bool = False) -> None:
+        run = Inventory(self._spec)
         way = run.spec.trajectory
-        if run.spec.engine.exact and not way.reach:
-            return []
-        if self._way not in ("", way.key):  # a rollback
-            self._ledger = empty_ledger(run.chain.head.step if run.chain.head else way.start)
-        self._way, after = way.key, self._ledger["step"]
-        rows = new_rows(self._ledger, *_latest_rows(run, after))
-        return [{_live_name(key): value for key, value in row.items()} for row in rows]
+        for note in way.rollbacks[self._rollbacks :]:
+            self._go_back_to(min(note.back_to, self._live["step"]))
+        self._rollbacks = len(way.rollbacks)
+        settled, latest = settled_rows(run, self._outbox.ledger()["step"], is_over=is_over), Measured([], [], [])
+        if self._shows_live and (way.rollback or not run.spec.engine.exact):
+            latest = _latest_rows(run, self._live["step"]).after(self._live_after)
+        if way.current() == way:  # else a rollback came during the reading, and the rows may be from both sides of it
+            live = [{_live_name(key): value for key, value in row.items()} for row in new_rows(self._live, *latest)]
+            self._outbox.put(*settled, live=live)
+
+    def _go_back_to(self, step: int) -> None:
+        self._live, self._live_after = empty_ledger(step), step or -1  # an evaluation may be of step 0
 
 
 def _live_name(key: str) -> str:
