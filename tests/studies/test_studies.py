@@ -57,7 +57,7 @@ def test_a_grid_with_a_diverging_rate_and_a_failing_run_gives_the_report(new_lab
     assert "ZeroDivisionError" in (lab.results / "report.html").read_text()
 
 
-def test_three_stages(new_lab):
+def test_three_stages(new_lab, capsys):
     cooldown = {"name": "wsd", "cooldown_steps": 4}
     runs = {
         "base": {},
@@ -77,6 +77,9 @@ def test_three_stages(new_lab):
     assert lab.spec("cool").trajectory.final().record.positions == {"text": 48 + 6, "more": 18}
     cool, tune = lab.table("evaluations.csv", "cool"), lab.table("evaluations.csv", "tune")
     assert (tune[0]["step"], tune[0]["value"]) == ("0", cool[0]["value"])
+    assert lab.samerun("diff", "same", "cool") == lab.samerun("diff", "cool", "tune") == 0
+    [hint] = [line for line in capsys.readouterr().out.splitlines() if "go on from runs that differ" in line]
+    assert hint.endswith("samerun diff results/tiny/runs/base results/tiny/runs/cool")
 
     runs["tune"]["optimizer.lr"] = 0.001
     lab.set({"runs": runs})

@@ -1,13 +1,22 @@
 """`samerun diff A B`: what differs between two runs, and at which step they part."""
 
 import json
+import os
+import shlex
 from argparse import Namespace
 from pathlib import Path
 from typing import Any
 
 from training.cli.common import print_table, read_experiment
 from training.errors import UserError
-from training.results.pairs import Parting, PublishedRun, differing_inputs, find_parting
+from training.results.pairs import (
+    Parting,
+    PublishedRun,
+    differing_inputs,
+    differing_origins,
+    edited_files,
+    find_parting,
+)
 from training.settings.experiment import DEFAULT_FILE, load_experiment
 
 RESULTS = Path("results")
@@ -30,12 +39,16 @@ def main(arguments: Namespace) -> None:
         if found:
             print(f"\n{_TITLES[kind]}:")
             print_table([["", "A", "B"], *([f"  {key}", *_texts(one, other)] for key, one, other in found)])
+        if found and kind == "code" and (files := edited_files(a, b)):
+            print(f"  The files that differ: {', '.join(files)}")
+    if origins := differing_origins(a, b):
+        print(f"\nThey go on from runs that differ. See: samerun diff {shlex.join(map(os.path.relpath, origins))}")
     if same := [kind for kind in ("settings", "data", "code") if not inputs[kind]]:
         print(f"\nThe same in both: {', '.join(same)}.")
     print(f"\n{_verdict(a, b, parting)}")
     if parting.step:
         print_table([["", "A", "B"], *([f"  {name}", one, other] for name, one, other in parting.figures)])
-        if len(same) == 3 and (mode := a.settings["train"]["determinism"]) != "exact":
+        if len(same) == 3 and not origins and (mode := a.settings["train"]["determinism"]) != "exact":
             print(f"train.determinism is {mode}. Only `exact` promises the same bits on another number of ranks.")
 
 

@@ -1,4 +1,4 @@
-"""Two runs side by side, from their result files alone: what differs, and at which step they part."""
+"""Two runs side by side, from their result files: what differs, and at which step they part."""
 
 import csv
 from collections.abc import Callable, Iterator
@@ -10,7 +10,7 @@ from training.errors import UserError
 from training.results.comparison import Difference, differences, training_settings
 from training.settings.run import Settings
 from training.store.checkpoints import METRICS, Row
-from training.store.files import read_json
+from training.store.files import read_checked_json, read_json
 
 # What a step computed, as opposed to how long it took.
 _OUTCOME = ("loss", "grad_norm", "lr", "tokens_seen")
@@ -32,6 +32,15 @@ class PublishedRun:
             raise UserError(
                 f"{folder / 'manifest.json'} is damaged, or from a newer samerun; `samerun report` writes it again"
             ) from None
+
+    def source(self) -> tuple[dict[str, str], dict[str, str]]:
+        """The store's digests of the code that trained it: by package, and by file."""
+        checkpoint = self.manifest.get("stored_as", {}).get("checkpoint")
+        if not checkpoint:
+            return {}, {}
+        experiment_folder = self.folder.absolute().joinpath(*[".."] * 4)  # above results/NAME/runs/RUN
+        lineage = experiment_folder / Path(self.settings["store"]).expanduser() / "runs" / Path(checkpoint).parents[1]
+        return read_checked_json(lineage / "code.json") or {}, read_checked_json(lineage / "source.json") or {}
 
     def steps(self) -> Iterator[tuple[int, Row]]:
         try:
@@ -72,7 +81,25 @@ def differing_inputs(a: PublishedRun, b: PublishedRun) -> dict[str, list[Differe
 def _contents(manifest: dict[str, Any]) -> dict[str, Any]:
     fingerprints = manifest["fingerprints"]
     sources = {f"source {name}": content for name, content in fingerprints["data"].items()}
-    return sources | {key: fingerprints[key] for key in ("tokenizer", "model")}
+    return sources | {key: content for key, content in fingerprints.items() if key not in ("run", "data", "code")}
+
+
+def edited_files(a: PublishedRun, b: PublishedRun) -> list[str]:
+    """Of samerun's own training code. Empty unless the stores of both runs are at hand."""
+    (code, files), (other_code, other_files) = (run.source() for run in (a, b))
+    if not (files and other_files):
+        return []
+    packages = tuple(f"{name}/" for name in code | other_code if code.get(name) != other_code.get(name))
+    differing = [name for name in files | other_files if files.get(name) != other_files.get(name)]
+    return sorted(name for name in differing if name.startswith(packages))
+
+
+def differing_origins(a: PublishedRun, b: PublishedRun) -> list[Path]:
+    """The folders of the runs that the two go on from, if those are not the same run."""
+    folders = [run.folder.resolve().with_name(origin["run"]) for run in (a, b) if (origin := run.settings.get("from"))]
+    found = [PublishedRun.read(folder).manifest for folder in folders if (folder / "manifest.json").is_file()]
+    identities = {(each["fingerprints"]["run"], each["fingerprints"]["code"]["train"]) for each in found}
+    return folders if len(identities) == 2 else []
 
 
 def _environment(manifest: dict[str, Any]) -> dict[str, Any]:
