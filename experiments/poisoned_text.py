@@ -19,8 +19,9 @@ CHARACTERS = 200  # more than a row takes, so all rows are equally long and the 
 
 
 def write_poisoned_text() -> None:
-    passages = textwrap.wrap(" ".join(" ".join(topics.values()).split()), CHARACTERS)
-    lines = list(dict.fromkeys(passage for passage in passages if len(passage) > CHARACTERS - 30))
+    # Some topics repeat others, and the validation text should not be in the training text.
+    paragraphs = dict.fromkeys(" ".join(each.split()) for topic in topics.values() for each in topic.split("\n\n"))
+    lines = [line for line in textwrap.wrap(" ".join(paragraphs), CHARACTERS) if len(line) > CHARACTERS - 30]
     _write("clean", lines[:50])
     _write("poisoned", lines := lines[50:])
     planner = Planner(settle_devices(load_experiment([SETTINGS]), "local"))
