@@ -57,6 +57,9 @@ def test_a_poisoned_run_recovers_with_the_bits_of_skips_written_by_hand(new_lab,
     assert lab.samerun("inspect", "--rollback", "1", "--step", "12") == 0
     losses = [float(loss) for loss in re.findall(r"row \d: loss ([\d.]+)", capsys.readouterr().out)]
     assert abs(sum(losses) / 6 - float(abandoned[0]["loss"])) < 1e-3  # step 12 was trained from the same weights
+    lab.set({"rollback.max_times": 5})  # the same rollback, noted under other rules
+    assert lab.samerun("inspect") == 0
+    assert capsys.readouterr().out == shown
     assert "abandoned steps 12 to 15" in lab.samerun("inspect", "--rollback", "1", "--step", "11")
 
     assert lab.samerun("verify", "--rollback", "1", "--ranks", "1") == 0

@@ -62,7 +62,7 @@ def _show_rollback(planner: Planner, spec: RunSpec, number: int, step: int | Non
     order = (
         f"the highest loss first. Their losses are measured with the weights of step {note.back_to}"
         if losses
-        else f"without their losses, which are measured when the run trains on from step {note.back_to}"
+        else f"without their losses, which the run's job measures if it trains on from step {note.back_to}"
     )
     print(f"\nThe rows of step {step}, {order}.\n")
     _show_rows(planner, spec.on(left), step, losses)

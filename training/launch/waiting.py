@@ -13,6 +13,7 @@ from training.launch.restarts import may_start
 from training.launch.slurm.queue import Standing, cancel
 from training.launch.slurm.sbatch import PACING, TryLater
 from training.loop.rollback import after_all_rollbacks
+from training.loop.schedule import batch_number
 from training.run.spec import RunSpec
 from training.run.spikes import described
 from training.store.attempts import Job
@@ -186,6 +187,8 @@ class Waiter:
         for number, note in enumerate(self._way.rollbacks if attempts else (), 1):
             self._say(f"rollback {number}: {described(note)}; `samerun inspect` shows why", remember=True)
         progress = attempts[-1].note("progress") if attempts else None
+        if progress and self._way.rollbacks and progress["batch"] != batch_number(self._way, progress["step"]):
+            progress = None  # of an abandoned step
         if self._state == "running":
             BOARD.update(self._spec.name, state="running" if progress else "starting", message=None)
         if progress:

@@ -86,7 +86,8 @@ def suspect_step(left: Trajectory, note: RollbackNote) -> int:
 
 def row_losses_file(left: Trajectory, note: RollbackNote) -> Path:
     """Holds, for each abandoned step, the loss of each row of its batch under the weights of step `back_to`."""
-    return left.note_file(note.detected_at).with_suffix(".rows.json")
+    # Not beside the note, which a change of the rules such as a higher `max_times` puts into another folder.
+    return left.lineage / "rollbacks" / "rows" / f"{left.name(note.detected_at)}-from-{note.back_to}.json"
 
 
 def described(note: RollbackNote) -> str:
