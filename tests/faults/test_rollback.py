@@ -3,9 +3,9 @@
 import json
 import random
 import re
+import signal
 
 from training.loop.feed import Feed
-from training.without_snakemake import PREPARATION
 
 SETTINGS = {
     "data.batching": "padding",  # a document is a row, and all are cut to one length, so the garbage moves none
@@ -31,17 +31,19 @@ def poison(lab):
     return places
 
 
-def test_a_poisoned_run_recovers_with_the_bits_of_skips_written_by_hand(new_lab, capsys):
+def test_a_poisoned_run_recovers_with_the_bits_of_skips_written_by_hand(new_lab, faults, monkeypatch, capsys):
     lab = new_lab(SETTINGS | {"rollback": {"patience_steps": 3, "margin_steps": 1, "window_steps": 5}})
     places = poison(lab)
     lab.set({"resources.devices_per_node": 2})
-    lab.run((*PREPARATION, "train", "evaluate", "export", "publish"))
+    faults.set_trap("os.rename", r"-> .*/steps-\w+/0+12-", signal.SIGUSR2)  # a preemption, in the middle of the spike
+    lab.run_to_results()
+    monkeypatch.undo()  # jobs without faults start faster
 
     manifest = lab.manifest()
     assert manifest["rollbacks"] == [{"detected_at": 15, "back_to": 11, "skip_steps": [[12, 16]]}]
-    assert [(each["first_step"], each["reason"]) for each in manifest["allocations"]] == [(1, "finished")]
+    assert [each["reason"] for each in manifest["allocations"]] == ["preempted", "finished"]  # none for going back
     assert all("are cut" in warning for warning in manifest["warnings"])
-    assert "from step 10 on" in lab.spec().job.attempts()[0].log().read_text()  # kept in spite of `keep_last`
+    assert "from step 10 on" in lab.spec().job.attempts()[1].log().read_text()  # kept in spite of `keep_last`
     abandoned = lab.table("abandoned.csv")
     assert [(row["step"], row["rollback"]) for row in abandoned] == [(str(step), "1") for step in range(12, 16)]
     assert {action.stage for action in lab.stale()} == {"plots", "report"}

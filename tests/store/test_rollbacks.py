@@ -139,6 +139,7 @@ def test_only_runs_that_see_the_spike_follow_its_rollback(poisoned):
         "longer": {"train.steps": 50},
         "shorter": {"train.steps": 21},
         "child": {"from": {"run": "main", "step": 18}, "optimizer.lr": 0.02},
+        "earlier": {"from": {"run": "main", "step": 17}, "optimizer.lr": 0.02},
     }
     lab = poisoned(range(20, 23), {"runs": runs})
     before = {spec.name: spec for spec in lab.run(()).specs}
@@ -153,6 +154,8 @@ def test_only_runs_that_see_the_spike_follow_its_rollback(poisoned):
     }
     assert lab.samerun("gc", "--delete") == 0
     assert after["child"].resumable_origin().step == 18
+    assert "step 18 of run main, which a rollback at step 22 has abandoned" in remarks(lab.stored("child"))[0]
+    assert remarks(lab.stored("earlier")) == []
     assert after["shorter"].trajectory.final().has("weights")
     assert not any(each.occupies("weights") for each in after["main"].claim.abandoned() if each.step == 22)
 

@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 
 from training.run.inventory import Inventory
+from training.run.spec import RunSpec
 from training.run.spikes import abandoned_rows, first_spike
 from training.store.attempts import Attempt
 from training.store.checkpoints import COLUMNS, Checkpoint
@@ -44,7 +45,7 @@ def remarks(run: Inventory) -> list[str]:
             f"The {last['lacks']} of steps {_listed(failed)} are missing ({last['failure']}). The losses are stored, "
             "and the weights stay until the same command has made the rest."
         )
-    found += _about_rollbacks(run.spec.trajectory)
+    found += _about_rollbacks(run.spec.trajectory) + _about_abandoned_origin(run.spec)
     for way in (run.spec.trajectory, *run.spec.ancestors):
         whose = "this run" if way is run.spec.trajectory else "the run that it goes on from"
         found += [
@@ -67,6 +68,21 @@ def _about_rollbacks(way: Trajectory) -> list[str]:
             "same command goes back to before that."
         )
     return found
+
+
+def _about_abandoned_origin(spec: RunSpec) -> list[str]:
+    """A run does not wait to see whether the step that it starts from is abandoned later, so the user has to know."""
+    if not (origin := spec.settings.origin):
+        return []
+    way = spec.ancestors[0]
+    later = way.until(way.steps + way.reach).current().rollbacks[len(way.rollbacks) :]
+    if not later or later[0].back_to >= way.steps:
+        return []
+    return [
+        f"It goes on from step {way.steps} of run {origin.run}, which a rollback at step {later[0].detected_at} has "
+        f"abandoned, so the spike may have harmed these weights. A from.step of at most {later[0].back_to} or at least "
+        f"{later[0].detected_at} avoids that."
+    ]
 
 
 def way_to_restore(run: Inventory, checkpoint: Checkpoint) -> str:
