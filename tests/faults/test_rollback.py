@@ -15,6 +15,26 @@ SETTINGS = {
     "evaluation": {"every_steps": 6, "samples": 4},
 }
 POISONED = (13, 14, 15)
+OWN_MODEL = """
+import weakref
+
+import torch
+
+ALIVE = weakref.WeakSet()
+
+
+class Net(torch.nn.Module):
+    def __init__(self, vocab_size, poisons=()):
+        super().__init__()
+        self.embedding, self.head = torch.nn.Embedding(vocab_size, 8), torch.nn.Linear(8, vocab_size)
+        self.poisons = poisons
+
+    def forward(self, input_ids, position_ids=None):
+        ALIVE.add(self)
+        print(f"{len(ALIVE)} in memory", flush=True)
+        factors = torch.tensor([torch.nan if row in self.poisons else 1 for row in input_ids.tolist()])
+        return self.head(self.embedding(input_ids)) * factors[:, None, None]
+"""
 
 
 def poison(lab):
@@ -72,3 +92,27 @@ def test_a_poisoned_run_recovers_with_the_bits_of_skips_written_by_hand(new_lab,
     by_hand.run_to_results()
     assert by_hand.everything() == lab.everything()
     assert by_hand.manifest()["fingerprints"] == manifest["fingerprints"]
+
+
+def test_a_loss_that_is_not_finite_up_to_the_limit(new_lab, capsys):
+    rules = {"max_times": 1, "patience_steps": 1, "margin_steps": 1, "min_rise": 9}
+    lab = new_lab({"model": {"architecture": "net.py:Net"}, "rollback": rules, "data.validation": []})
+    (lab.folder / "net.py").write_text(OWN_MODEL)
+    lab.run(("scan", "train_tokenizer", "tokenize"))
+    feed = Feed(lab.spec())
+    lab.set(
+        {"model.settings": {"poisons": [feed.read(step).micro_batches[0].input_ids[4].tolist() for step in (4, 9)]}}
+    )
+    lab.run_to_results()
+
+    manifest = lab.manifest()
+    assert manifest["rollbacks"] == [{"detected_at": 4, "back_to": 2, "skip_steps": [[3, 5]]}]
+    assert [row["batch"] for row in lab.table("metrics.csv")] == ["1", "2", "6", "7", "8", "9"]
+    assert (manifest["state"], len(manifest["allocations"])) == ("diverged", 1)
+    assert "again at step 6, when no rollback was left" in manifest["warnings"][-1]
+    # On a GPU there would be no room for the abandoned model beside the new one.
+    assert set(re.findall(r"(\d+) in memory", lab.spec().job.attempts()[0].log().read_text())) == {"1"}
+    capsys.readouterr()
+    assert lab.samerun("inspect") == 0
+    losses = re.findall(r"row (\d): loss (\S+),", capsys.readouterr().out)
+    assert losses[0] == ("5", "nan") and [loss for _, loss in losses].count("nan") == 1
