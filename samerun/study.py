@@ -71,14 +71,14 @@ class Study(Results):
         run: str | None = None,
         step: int | None = None,
         *,
-        averaged: bool = False,
+        ema: bool = False,
         device: str = "cpu",
         precision: str = "fp32",
     ) -> "nn.Module":
-        """The model after a kept step, by default the newest, in eval mode. `averaged`: as `train.ema` keeps it."""
+        """The model after a kept step, by default the newest, in eval mode. With `ema`, its averaged weights."""
         stored = self._stored(run)
         spec, checkpoint = stored.spec, kept_checkpoint(stored, step)
-        if averaged and not spec.settings.train.ema:
+        if ema and not spec.settings.train.ema:
             raise UserError(f"run {spec.name} has no averaged weights, because train.ema is not set")
 
         import torch
@@ -89,7 +89,7 @@ class Study(Results):
 
         if precision not in COMPUTE_DTYPE:
             raise UserError(f"there is no precision {precision}; there are {', '.join(COMPUTE_DTYPE)}")
-        weights = StoredWeights(checkpoint, averaged=True) if averaged else StoredWeights(checkpoint)
+        weights = StoredWeights(checkpoint, averaged=True) if ema else StoredWeights(checkpoint)
         with chdir(self._home):
             return load_model(spec.engine, weights, [torch.device(device)], precision)
 

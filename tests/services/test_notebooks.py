@@ -32,7 +32,7 @@ def test_a_middle_step_is_exported_as_the_model_of_a_run_that_ends_there(lab):
     refusals = {
         "step 5 is not kept; the kept steps are 4, 8.": ["--step", "5", "1", "-o", "new"],
         "name the run to export; there are 1, null": ["--step", "4", "-o", "new"],
-        "train.ema is not set": ["1", "--averaged", "-o", "new"],
+        "train.ema is not set": ["1", "--ema", "-o", "new"],
         "trains no adapter": ["1", "--merge-adapter", "-o", "new"],
         "models/half exists already": ["1", "-o", "models/half"],
         "train.jsonl/model: Not a directory": ["1", "-o", "train.jsonl/model"],

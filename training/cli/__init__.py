@@ -59,7 +59,7 @@ def _parser() -> argparse.ArgumentParser:
     export.add_argument("run", nargs="?", metavar="RUN", help="needed if there are several")
     export.add_argument("--step", type=int, help="default: the newest that is kept")
     export.add_argument("-o", "--output", type=Path, required=True, metavar="DIR", help="a new or empty folder")
-    for flag, meaning in {"--averaged": "the average that train.ema keeps", "--merge-adapter": "a whole model"}.items():
+    for flag, meaning in {"--ema": "the average that train.ema keeps", "--merge-adapter": "a whole model"}.items():
         export.add_argument(flag, action=argparse.BooleanOptionalAction, help=f"{meaning}; default: as in `export`")
     gc = add("gc", "list what no experiment in the store needs", runs=False)
     gc.add_argument("--delete", action="store_true", help="delete it")

@@ -17,10 +17,10 @@ def main(arguments: Namespace) -> None:
         raise UserError(f"name the run to export; there are {', '.join(names)}")
     [spec] = chosen_specs(planner, names)
     checkpoint, settings = kept_checkpoint(Inventory(spec), arguments.step), spec.settings
-    averaged = settings.export.averaged if arguments.averaged is None else arguments.averaged
+    averaged = settings.export.ema if arguments.ema is None else arguments.ema
     merge = settings.export.merge_adapter if arguments.merge_adapter is None else arguments.merge_adapter
     if averaged and not settings.train.ema:
-        raise UserError(f"--averaged: run {spec.name} has no averaged weights, because train.ema is not set")
+        raise UserError(f"--ema: run {spec.name} has no averaged weights, because train.ema is not set")
     if merge and not settings.peft:
         raise UserError(f"--merge-adapter: run {spec.name} trains no adapter")
     folder: Path = arguments.output

@@ -38,7 +38,9 @@ def export_model(spec: EngineSpec, weights: Weights, out: Path, *, merge_adapter
             _export_adapter(spec, model, out)
         else:
             _export_whole_model(spec, model.merge_and_unload() if spec.peft else model, out)
-    AutoTokenizer.from_pretrained(spec.tokenizer).save_pretrained(out)
+    tokenizer = AutoTokenizer.from_pretrained(spec.tokenizer)
+    tokenizer.init_kwargs.pop("local_files_only", None)  # else the file would tell whether this process was offline
+    tokenizer.save_pretrained(out)
 
 
 def _export_whole_model(spec: EngineSpec, model: Any, out: Path) -> None:

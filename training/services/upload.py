@@ -37,7 +37,7 @@ def _upload_checkpoint(spec: RunSpec, checkpoint: Checkpoint, key: str) -> None:
 
     settings = spec.settings.export
     with tempfile.TemporaryDirectory(dir=spec.trajectory.lineage, prefix=".aside-") as folder:
-        write_export(spec, checkpoint, Path(folder), merge=settings.merge_adapter, averaged=settings.averaged)
+        write_export(spec, checkpoint, Path(folder), merge=settings.merge_adapter, averaged=settings.ema)
         _upload(spec, Path(folder), checkpoint, key, final=False)
     prune(spec.claim)
 

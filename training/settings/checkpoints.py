@@ -31,7 +31,7 @@ class Export(Section):
     """The last step, or the evaluated step with the lowest validation loss."""
     merge_adapter: bool = False
     """Fold a LoRA adapter into its base and export a whole model."""
-    averaged: bool = False
+    ema: bool = False
     """Export the moving average that `train.ema` keeps, instead of the trained weights."""
 
-    legacy_values: ClassVar = {"averaged": False}
+    legacy_values: ClassVar = {"ema": False}

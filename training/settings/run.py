@@ -90,8 +90,8 @@ class Settings(Section):
             raise ValueError("export.which: `best` needs data.validation or data.holdout")
         if self.export.merge_adapter and (self.peft is None or self.peft.method != "lora"):
             raise ValueError("export.merge_adapter: only a LoRA adapter can be merged")
-        if self.export.averaged and not self.train.ema:
-            raise ValueError("export.averaged: needs train.ema, which keeps the average")
+        if self.export.ema and not self.train.ema:
+            raise ValueError("export.ema: needs train.ema, which keeps the average")
         if self.train.batch_changes and self.schedule.name == "epoch_decay":
             raise ValueError("train.batch_ramp: epoch_decay needs epochs of equally many steps; use another schedule")
         if self.resources.min_nodes and self.train.determinism != "exact":

@@ -44,11 +44,11 @@ def _export_result(spec: RunSpec) -> None:
         remove(run.export)
     settings = spec.settings.export
     with committing(run.export) as draft:
-        write_export(spec, checkpoint, draft, merge=settings.merge_adapter, averaged=settings.averaged)
+        write_export(spec, checkpoint, draft, merge=settings.merge_adapter, averaged=settings.ema)
 
 
 def write_export(spec: RunSpec, checkpoint: Checkpoint, folder: Path, *, merge: bool, averaged: bool) -> None:
     weights = StoredWeights(checkpoint, averaged=True) if averaged else StoredWeights(checkpoint)
     summary = {"step": checkpoint.step, "weights_digest": weights_digest(weights)}
     export_model(spec.engine, weights, folder, merge_adapter=merge)
-    write_json(folder / EXPORT_SUMMARY, summary | ({"averaged": True} if averaged else {}))
+    write_json(folder / EXPORT_SUMMARY, summary | ({"ema": True} if averaged else {}))
