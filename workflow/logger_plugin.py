@@ -37,6 +37,7 @@ BOOKKEEPING = (
     "WorkflowError:\nAt least one job did not complete successfully",
     "SLURM run ID:",
     "MinJobAge",
+    "Warning: the following output files of rule publish_model",  # `publish` has written the model first
 )
 # Before training, these can take long with nothing else to show for it.
 ANNOUNCED = ("fetch", "hash", "restore", "review", "train_tokenizer", "tokenize", "check", "rehearse", "upload")

@@ -32,6 +32,15 @@ def test_a_short_run_gets_a_few_lines_and_always_its_last(capsys, runs, lines_ea
     ]
 
 
+def test_an_evaluation_that_ends_late_does_not_pass_for_the_latest(capsys):
+    board = Board()
+    board.update("main", steps=40)
+    for step in (10, 40, 20):
+        board.relay(f"samerun: main: validation loss at step {step}: {100 / step}")
+    assert [line.split()[-1] for line in capsys.readouterr().err.splitlines()] == ["10.0", "2.5"]
+    assert board.runs["main"]["validation_loss"] == 2.5
+
+
 def test_a_long_run_is_never_silent_for_long(capsys, monkeypatch):
     minutes = []
     monkeypatch.setattr(board_module.time, "monotonic", lambda: 60 * len(minutes))

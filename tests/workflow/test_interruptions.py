@@ -3,11 +3,17 @@
 import json
 import os
 import signal
+import subprocess
 
 from tests.support.faults import stepping
-from tests.support.lab import wait_until
+from tests.support.lab import is_running, wait_until
 from training.launch.jobs import is_alive
 from training.without_snakemake import PREPARATION
+
+
+def in_session(call):
+    listed = subprocess.run(["pgrep", "-s", str(call.pid)], capture_output=True, text=True).stdout.split()
+    return list(filter(is_running, listed))
 
 
 def test_training_outlives_a_kill_and_stops_on_ctrl_c(new_lab, faults, capsys):
@@ -23,10 +29,16 @@ def test_training_outlives_a_kill_and_stops_on_ctrl_c(new_lab, faults, capsys):
     os.killpg(call.pid, signal.SIGINT)
     assert "saved and stopped" in lab.finish(call, succeeds=False)
     assert not is_alive(spec.job)
+    wait_until(lambda: not in_session(call), "Snakemake's own processes to end", seconds=60)
     assert spec.trajectory.resume_step() == first.note("progress")["step"]
 
     call = lab.start_snakemake()
     stepping(spec.job, after=first)
+    assert len(in_session(call)) > 1
+    call.kill()
+    call.wait()
+    # Of the processes that import torch for the jobs, one stays: the parent of the training job.
+    wait_until(lambda: len(in_session(call)) == 1, "the warm processes to end", seconds=60)
     os.killpg(call.pid, signal.SIGKILL)
     capsys.readouterr()
     assert lab.samerun("status", "--json") == 0

@@ -26,7 +26,13 @@ MODEL_MODULES = (
     "transformers.generation.utils",
 )
 RESULT_STAGES = ("publish", "publish_run", "plots", "report")
-RESULT_MODULES = ("training.results.figures", "matplotlib.backends.backend_pdf", "matplotlib.backends.backend_svg")
+RESULT_MODULES = (
+    "training.results.figures",
+    "analysis.plots",
+    "analysis.report",
+    "matplotlib.backends.backend_pdf",
+    "matplotlib.backends.backend_svg",
+)
 
 
 class LocalActions:

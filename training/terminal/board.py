@@ -66,9 +66,10 @@ class Board:
         message = line.removeprefix(PREFIX)
         if (found := VALIDATION.fullmatch(message)) and found["run"] in self.runs:
             run, step = found["run"], int(found["step"])
-            if step >= self.runs[run].get("validation_step", 0):
+            is_latest = step >= self.runs[run].get("validation_step", 0)  # evaluations end in any order
+            if is_latest:
                 self.update(run, validation_step=step, validation_loss=float(found["loss"]))
-            if self._is_due(run, "validation", step):
+            if self.is_verbose or (is_latest and self._is_due(run, "validation", step)):
                 self.say(message)
         elif line.startswith(PREFIX):
             if not message.startswith("error: "):
