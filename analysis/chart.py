@@ -11,6 +11,8 @@ Section = Literal[
 ]
 Scale = Literal["linear", "log"]
 Style = Literal["solid", "dashed", "dotted", "points", "rings"]
+# For a line that belongs to no one run.
+NEUTRAL_COLOUR = "#1c2430"
 
 
 class Unrest(IntEnum):

@@ -6,7 +6,7 @@ import pandas as pd
 
 from analysis import curves, study
 from analysis.chart import Chart, Line, Section, Unrest
-from analysis.results import Experiment, Run
+from analysis.results import COUNTS, SPIKED, Experiment, Run
 from analysis.sweeps import sweep_charts
 
 TRAINING_CURVES = {
@@ -22,7 +22,7 @@ EXPERT_CURVES = {
     "min_load": "Lowest load of an expert",
 }
 # What a validation source has beside the parts of the objective.
-SOURCE_METRICS = ("loss", "perplexity", "tokens", "bits_per_byte")
+SOURCE_METRICS = ("loss", "perplexity", "bits_per_byte", *COUNTS)
 
 
 def make_charts(experiment: Experiment) -> list[Chart]:
@@ -46,15 +46,16 @@ def make_charts(experiment: Experiment) -> list[Chart]:
 
 
 def _unrest(run: Run, metric: str = "") -> Unrest:
-    if run.is_broken and metric not in ("tokens_per_second", "mfu"):
+    """A run can explode before it has finished, or be halved for it."""
+    if (run.is_broken or run.ends_above_start) and metric not in ("tokens_per_second", "mfu"):
         return Unrest.BROKEN
     return Unrest.SPIKED if run.spiked and metric in ("loss", "grad_norm") else Unrest.CALM
 
 
-def _line(run: Run, curve: pd.Series, share: float = 0.5) -> Line:
+def _line(run: Run, curve: pd.Series, share: float = 0.5, metric: str = "") -> Line:
     """`share` is that of the run's buckets which it may use."""
     thinned = curves.extremes(curve.sort_index(), int(run.buckets * share))
-    return Line(run.name, [run.name], thinned, unrest=_unrest(run))
+    return Line(run.name, [run.name], thinned, unrest=_unrest(run, metric))
 
 
 def _per_step(name: str, section: Section, title: str, runs: list[Run], metric: str) -> Chart:
@@ -63,19 +64,18 @@ def _per_step(name: str, section: Section, title: str, runs: list[Run], metric: 
         for run in runs
         if metric in run.curves
     ]
-    abandoned = [
-        Line(
-            f"{run.name}, abandoned by rollback {number}",
-            [run.name],
-            curves.extremes(steps[metric], run.buckets // 10),
-            style="dotted",
-            unrest=Unrest.NEVER_SETS_THE_TOP,
-        )
-        for run in runs
-        for number, steps in run.abandoned.items()
-        if metric in steps
-    ]
+    abandoned = [line for run in runs for line in _abandoned(run, metric)]
     return Chart(name, section, title, lines + abandoned, note="dotted: abandoned by a rollback" * bool(abandoned))
+
+
+def _abandoned(run: Run, metric: str) -> Iterator[Line]:
+    """A spike is shown whole, unless it would flatten the steps that were kept."""
+    for number, steps in run.abandoned.items():
+        if metric in steps:
+            curve = curves.extremes(steps[metric], run.buckets // 10)
+            is_huge = curve.max() > SPIKED * run.curves[metric].max()
+            unrest = Unrest.NEVER_SETS_THE_TOP if is_huge else _unrest(run, metric)
+            yield Line(f"{run.name}, abandoned by rollback {number}", [run.name], curve, style="dotted", unrest=unrest)
 
 
 def _with_averaged(
@@ -83,10 +83,10 @@ def _with_averaged(
 ) -> Chart:
     """The loss of the weights as trained, and that of their moving average."""
     share = 0.5 if section == "loss" else 0.1
-    averaged = [line for run in runs if len((line := _line(run, curve(run, "ema_loss"), share)).curve)]
+    averaged = [line for run in runs if len((line := _line(run, curve(run, "ema_loss"), share, "loss")).curve)]
     for line in averaged:
         line.label, line.style = f"{line.label}, averaged weights", "dashed"
-    lines = [_line(run, curve(run, "loss"), share) for run in runs]
+    lines = [_line(run, curve(run, "loss"), share, "loss") for run in runs]
     return Chart(name, section, title, lines + averaged, note="dashed: averaged weights" * bool(averaged))
 
 
@@ -117,7 +117,7 @@ def _over_seeds(name: str, title: str, runs: list[Run], curve: Callable[[Run], p
     for label, group in study.seed_groups(runs).items():
         if group := [run for run in group if not run.is_broken]:
             mean, spread = curves.mean_and_spread([curves.means(curve(run), 2 * run.buckets) for run in group])
-            unrest = max(_unrest(run, name.removeprefix("seeds_")) for run in group)
+            unrest = max(_unrest(run, "loss") for run in group)
             lines.append(Line(label, [run.name for run in group], mean, spread=spread, unrest=unrest))
     return Chart(name, "seeds", title, lines)
 

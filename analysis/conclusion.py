@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from analysis import study, summary
 from analysis.results import Experiment, Run
-from analysis.text import counted, decimal, is_number, listed, setting_text
+from analysis.text import counted, decimal, is_number, listed, short_setting
 
 CONFIDENCE = 0.95
 # A longer run nearly always wins, so that the longest one does is no reason to widen a grid.
@@ -60,20 +60,31 @@ def conclude(experiment: Experiment) -> Conclusion:
     left_out = list(_left_out(settings, ranked, losses))
     if not ranked:
         return Conclusion("No run has a final loss, so there is no best setting.", left_out)
-    if spoiler := study.what_spoils_comparing([candidate.runs[0] for candidate in ranked]):
+    firsts, by_cross_entropy = [candidate.runs[0] for candidate in ranked], kind == summary.CROSS_ENTROPY
+    if spoiler := study.what_spoils_comparing(firsts, by_cross_entropy=by_cross_entropy):
         headline = f"There is no single best setting, because the runs differ in the {spoiler}."
-        return Conclusion(headline, [*_winners_of_groups(ranked, kind), *left_out])
+        groups = study.comparable_groups(firsts, by_cross_entropy=by_cross_entropy)
+        return Conclusion(headline, [*_winners_of_groups(ranked, groups, kind), *left_out])
     best = ranked[0]
+    equals = [candidate for candidate in ranked if candidate.losses == best.losses]
+    behind = [candidate for candidate in ranked if candidate.losses != best.losses]
+    remarks = [*_lead([best, *behind]), *_edges(experiment, equals)]
     if len(settings) == 1:
         headline = f"The {kind} is {_result(best)}."
-    elif len(ranked) == 1:
-        headline = f"{best.label} is the only setting that can be ranked. Its {kind} is {_result(best)}."
-    else:
+    elif len(equals) > 1:
+        headline = f"{best.label} shares the lowest {kind}: {_result(best)}."
+        remarks.insert(0, f"It is exactly that of {listed([candidate.label for candidate in equals[1:]])}.")
+    elif len(ranked) > 1:
         headline = f"{best.label} has the lowest {kind}: {_result(best)}."
-    remarks = [*_lead(ranked), *_edges(experiment, best), *left_out]
-    if kind == "training loss":
+    else:
+        headline = f"{best.label} is the only setting that can be ranked. Its {kind} is {_result(best)}."
+    if by_cross_entropy:
+        remarks.append("The runs differ in their objective, so they are ranked by the cross-entropy, not by the loss.")
+    if kind == summary.TRAINING_LOSS:
         remarks.append("Nothing was validated, so this is the loss of one last batch. Set data.holdout to do better.")
-    return Conclusion(headline, remarks)
+    elif averaged := _candidates(settings, summary.final_losses(experiment.runs, kind, averaged=True)):
+        remarks.append(f"With averaged weights (train.ema), {averaged[0].label} does best: {_result(averaged[0])}.")
+    return Conclusion(headline, [*remarks, *left_out])
 
 
 def _candidates(settings: dict[str, list[Run]], losses: dict[str, float]) -> list[Candidate]:
@@ -114,28 +125,30 @@ def _lead(ranked: list[Candidate]) -> Iterator[str]:
         yield f"It took {cost / other_cost:.1f} times the FLOPs of {others[0].label}."
 
 
-def _edges(experiment: Experiment, best: Candidate) -> Iterator[str]:
-    """A value counts as tried even if its runs diverged or were halved."""
-    keys, winner = study.deciding_settings(experiment), best.runs[0]
+def _edges(experiment: Experiment, winners: list[Candidate]) -> Iterator[str]:
+    """A value counts as tried even if its runs diverged or were halved. A key in which winners differ has no effect."""
+    keys, winner = study.deciding_settings(experiment), winners[0].runs[0]
     for key in keys:
+        if any(other.runs[0].setting(key) != winner.setting(key) for other in winners):
+            continue
         groups = study.alike_in(experiment.runs, [other for other in keys if other != key])
         neighbours = next(group for group in groups if any(run is winner for run in group))
         value, tried = winner.setting(key), [run.setting(key) for run in neighbours]
         if key in LENGTHS or not all(map(is_number, tried)) or len(set(tried)) < 2:
             continue
-        edge = f"Its {key}, {setting_text(value)}, lies at the edge of the grid"
+        edge = f"Its {key}, {short_setting(value)}, lies at the edge of the grid"
         if value == max(tried):
             yield f"{edge}: a higher value may be better still."
         elif value == min(tried) != 0:
             yield f"{edge}: a lower value may be better still."
 
 
-def _winners_of_groups(ranked: list[Candidate], kind: str) -> Iterator[str]:
+def _winners_of_groups(ranked: list[Candidate], groups: list[list[Run]], kind: str) -> Iterator[str]:
     by_first_run = {candidate.runs[0].name: candidate for candidate in ranked}
-    for runs in study.comparable_groups([candidate.runs[0] for candidate in ranked]):
+    for runs in groups:
         if len(group := [by_first_run[run.name] for run in runs]) > 1:
-            among = f"Among {listed([candidate.label for candidate in group])}"
-            yield " ".join([f"{among}, {group[0].label} has the lowest {kind}: {_result(group[0])}.", *_lead(group)])
+            others = listed([candidate.label for candidate in group[1:]])
+            yield " ".join([f"{group[0].label} has a lower {kind} than {others}: {_result(group[0])}.", *_lead(group)])
 
 
 def _left_out(settings: dict[str, list[Run]], ranked: list[Candidate], losses: dict[str, float]) -> Iterator[str]:
@@ -146,7 +159,7 @@ def _left_out(settings: dict[str, list[Run]], ranked: list[Candidate], losses: d
     if lucky := [label for label in broken if label in labels]:
         yield f"Seeds that diverged or blew up are left out, so the result is too good for {listed(lucky)}."
     if halved := [label for label, group in settings.items() if any(run.state == "halved" for run in group)]:
-        yield f"Not ranked, because halving stopped them while they were behind: {listed(halved)}."
+        yield f"Stopped early by halving, and so not ranked: {listed(halved)}."
     runs = [run for group in settings.values() for run in group]
     if missing := [run for run in runs if run.name not in losses and not run.is_broken and run.state != "halved"]:
         yield f"This may change: there is no final loss for {counted(len(missing), 'run')} ({study.names(missing)})."

@@ -7,12 +7,11 @@ import numpy as np
 import pandas as pd
 
 from analysis import study, summary
-from analysis.chart import Chart, Line, Point, Unrest
+from analysis.chart import NEUTRAL_COLOUR, Chart, Line, Point, Unrest
 from analysis.results import Run
 from analysis.scaling import CannotFit, Fit, fit_law, points_of
 from analysis.text import compact, scientific
 
-GUIDE_COLOUR = "#1c2430"
 # Sizes or budgets that differ by less count as one. A budget is rounded to whole steps, for instance.
 NEARLY_THE_SAME = 1.1
 CURVE_POINTS = 40
@@ -40,7 +39,7 @@ def make_ladder(runs: list[Run]) -> Ladder | None:
         fit, obstacle = None, str(error)
     # A row per run again, so that the reader can untick a seed.
     table = best.explode("runs").rename(columns={"runs": "run"})
-    table["loss"] = table.run.map(summary.results_of(runs)[1])
+    table["loss"] = table.run.map(summary.final_losses(runs, summary.VALIDATION_LOSS))
     title = "Final validation loss"
     charts = [
         Chart("scaling_flops", "scaling", title, list(_against_flops(table, fit)), "FLOPs", "log"),
@@ -80,7 +79,7 @@ def _against_flops(table: pd.DataFrame, fit: Fit | None) -> Iterator[Line]:
     if fit:
         budgets = _span(table.flops)
         losses = [fit.best_for(budget)["loss"] for budget in budgets]
-        yield _guide("the law, at the best size", budgets, losses, GUIDE_COLOUR, in_legend=True)
+        yield _guide("the law, at the best size", budgets, losses, NEUTRAL_COLOUR, in_legend=True)
 
 
 def _isoflop(table: pd.DataFrame, fit: Fit | None) -> Iterator[Line]:
@@ -114,4 +113,4 @@ def _fitted(table: pd.DataFrame, fit: Fit | None) -> Iterator[Line]:
         yield _guide(f"the law at {label}", tokens, fit.law.loss(size, tokens), colour)
     if len(fit.held_out):
         predicted = fit.held_out.set_index("tokens").predicted.sort_index()
-        yield Line("largest runs, predicted from the others", [], predicted, style="rings", colour=GUIDE_COLOUR)
+        yield Line("largest runs, predicted from the others", [], predicted, style="rings", colour=NEUTRAL_COLOUR)

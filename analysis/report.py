@@ -1,6 +1,7 @@
 """report.html: one file that works offline. Tables are rendered here, charts by the scripts in page/."""
 
 import os
+import re
 import time
 import uuid
 from collections import Counter
@@ -87,6 +88,8 @@ def _template() -> jinja2.Template:
     formats = (text.decimal, text.whole, text.percent, text.compact, text.size, text.duration, text.moment)
     helpers = (
         text.setting_text,
+        text.short_setting,
+        name_parts,
         text.scientific,
         text.counted,
         flatten,
@@ -100,6 +103,11 @@ def _template() -> jinja2.Template:
     environment.filters["yaml"] = lambda value: yaml.safe_dump(value, sort_keys=False, allow_unicode=True)
     environment.policies["json.dumps_kwargs"] = {"separators": (",", ":"), "allow_nan": False}
     return environment.get_template("report.html")
+
+
+def name_parts(name: str) -> list[str]:
+    """Where a narrow column may break a name such as `model.settings.width` or `lr=0.1,seed=2`."""
+    return re.split(r"(?<=[,/])|(?<=[a-z][._])", name)
 
 
 def _seed_table(runs: list[Run], figures: dict[str, dict[str, Any]]) -> list[dict[str, Any]]:

@@ -23,11 +23,13 @@ NORMS = {"step": "int64", "parameter": "string", "tensor": "string", "mean": "do
 PROBES = {"step": "int64", "name": "string", "value": "double"}
 EXPERTS = {"step": "int64"} | dict.fromkeys(["balancing_loss", "max_load", "min_load"], "double")
 ABANDONED = {"rollback": "int64", "step": "int64", "loss": "double", "grad_norm": "double"}
+# What an evaluation's means are taken over: tokens, or pairs of answers.
+COUNTS = ("tokens", "pairs")
 NORM_COLUMNS = 40
-# A run's starting loss is the highest of this many steps, so that one easy batch does not count.
-FIRST_STEPS = 5
-# As multiples of the starting loss: where a run that blew up ends, and what one that spiked reaches.
-BLOWN_UP, SPIKED = 1.1, 2
+# A loss is above the first one if it is a tenth higher, and also by this many of its usual changes from step to step.
+LEAST_RISE, RISE_OVER_NOISE = 1.1, 4
+# A spike is this many times higher again.
+SPIKED = 2
 # All runs share this many buckets per curve, which bounds the report's size.
 BUCKETS_IN_ALL = 12_000
 
@@ -81,6 +83,13 @@ class Run:
     def validation(self) -> pd.Series:
         return self.loss("validation")
 
+    @property
+    def objective(self) -> dict[str, Any] | None:
+        """Its settings. None for the plain cross-entropy."""
+        objective = self.setting("objective") or {}
+        is_plain = objective.get("name", "cross_entropy") == "cross_entropy" and not objective.get("z_loss")
+        return None if is_plain else objective
+
     @cached_property
     def settings(self) -> dict[str, Any]:
         return flatten(self.manifest["config"])
@@ -96,7 +105,7 @@ class Run:
         """A loss per token over all sources, by step. NaN where that of any source is."""
         rows = self.evaluations[self.evaluations.split == split].set_index(["step", "source"])
         losses = rows.value[rows.metric == metric]
-        tokens = rows.value[rows.metric == "tokens"].reindex(losses.index).fillna(1)
+        tokens = rows.value[rows.metric.isin(COUNTS)].reindex(losses.index).fillna(1)
         weighted = (losses * tokens).where(tokens > 0, 0).groupby("step")
         return (weighted.sum() / tokens.groupby("step").sum()).where(weighted.count() == weighted.size())
 
@@ -140,8 +149,8 @@ def read_run(folder: Path, buckets: int) -> Run:
     abandoned = read_table(folder / "abandoned.csv", ABANDONED).set_index("step").groupby("rollback")
     weight_norm = norms[(norms.parameter == "total") & (norms.tensor == "weight")].set_index("step").l2
     full = {name: metrics[name] for name in (*CURVES, *parts)} | {"weight_norm": weight_norm}
-    start = metrics.loss.head(FIRST_STEPS).max()
-    end = metrics.loss.tail(max(FIRST_STEPS, len(metrics) // 10)).median()
+    ceiling = starting_ceiling(metrics.loss)
+    end = metrics.loss.tail(max(5, len(metrics) // 10)).median()
     samples = folder / "samples.json"
     return Run(
         name=manifest["run"],
@@ -152,8 +161,8 @@ def read_run(folder: Path, buckets: int) -> Run:
         means={name: curves.means(metrics[name], buckets) for name in (*NOISY_CURVES, *parts)},
         parts=parts,
         final_loss=last(metrics.loss),
-        ends_above_start=bool(end > BLOWN_UP * start > 0),
-        spiked=bool(metrics.loss.max() > SPIKED * start > 0),
+        ends_above_start=bool(end > ceiling),
+        spiked=bool(metrics.loss.max() > SPIKED * ceiling),
         clock=clock(metrics, buckets),
         evaluations=evaluations.drop_duplicates(["step", "split", "source", "metric"], keep="last"),
         parameter_norms=parameter_norms(norms[norms.parameter != "total"]),
@@ -162,6 +171,15 @@ def read_run(folder: Path, buckets: int) -> Run:
         abandoned={int(number): rows for number, rows in abandoned},
         samples=json.loads(samples.read_bytes()) if samples.exists() else [],
     )
+
+
+def starting_ceiling(loss: pd.Series) -> float:
+    """A loss above this is worse than the untrained model's. Only the first step shows that: the second may explode."""
+    if len(values := curves.finite(loss).to_numpy()) < 2 or values[0] <= 0:
+        return np.inf
+    changes = np.abs(np.diff(np.log(values[values > 0])))
+    noise = np.median(changes) if len(changes) else 0
+    return values[0] * max(LEAST_RISE, np.exp(RISE_OVER_NOISE * noise))
 
 
 class Unreadable(ValueError):

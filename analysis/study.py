@@ -11,8 +11,6 @@ from analysis.text import listed, setting_text
 
 # Sections that say where and how a run is watched, not what it computes.
 INCIDENTAL = ("name", "store", "on_code_change", "resources", "tracking", "upload", "checkpoint", "monitor")
-# The objectives under which a run's `loss` is the plain cross-entropy, whatever their other settings.
-MEASURE_CROSS_ENTROPY = ("cross_entropy",)
 SEED_IN_NAME = re.compile(r"[,_.+-]?\bseed=?\d+|_seed=?\d+")
 PALETTE = (
     *("#2563b8", "#e0701a", "#1a9468", "#c8344b", "#7d55c7", "#0f9bb5", "#b58a00", "#cf5fa8", "#5f6b7a", "#7a9a1e"),
@@ -52,7 +50,7 @@ def group_by(runs: Iterable[Run], key: Callable[[Run], Any]) -> dict[Any, list[R
 
 def alike_in(runs: list[Run], keys: list[str]) -> list[list[Run]]:
     """Groups of runs of one experiment that agree in these settings."""
-    return list(group_by(runs, lambda run: _identity(run, [run.setting(key) for key in keys])).values())
+    return list(group_by(runs, lambda run: _identity(run, {key: run.setting(key) for key in keys})).values())
 
 
 def alike_but_for(runs: list[Run], *keys: str) -> list[list[Run]]:
@@ -73,9 +71,10 @@ def repeats(runs: list[Run]) -> dict[str, list[Run]]:
     return {label if uses[label] == 1 else group[0].name: group for label, group in zip(labels, groups, strict=True)}
 
 
-def _identity(run: Run, settings: Any) -> str:
+def _identity(run: Run, settings: dict[str, Any]) -> tuple[str, str]:
     # Each seed of a run with `from` goes on from the same seed of the run before.
-    return run.experiment + SEED_IN_NAME.sub("", setting_text(settings))
+    origin = {key: SEED_IN_NAME.sub("", setting_text(settings[key])) for key in ("from", "from.run") if key in settings}
+    return run.experiment, setting_text(settings | origin)
 
 
 def seed_groups(runs: list[Run]) -> dict[str, list[Run]]:
@@ -90,7 +89,7 @@ def shared_name(runs: list[Run]) -> str:
     return "/".join(filter(None, [runs[0].experiment, shared]))
 
 
-def yardstick(run: Run) -> dict[str, str]:
+def yardstick(run: Run, by_cross_entropy: bool) -> dict[str, str]:
     """What a run's final loss was measured with. Two losses can be compared only if all of it is the same."""
     fingerprints, rows = run.manifest["fingerprints"], run.evaluations
     if len(run.validation):
@@ -102,23 +101,18 @@ def yardstick(run: Run) -> dict[str, str]:
     found = {
         "tokenizer": fingerprints["tokenizer"],
         "data that the loss is measured on": [sorted(fingerprints["data"].get(name, name) for name in sources), text],
-        "objective": _measured_objective(run),
+        "objective": None if by_cross_entropy else run.objective,
     }
     return {name: setting_text(value) for name, value in found.items()}
 
 
-def _measured_objective(run: Run) -> Any:
-    objective = run.setting("objective") or {}
-    return "cross-entropy" if objective.get("name", "cross_entropy") in MEASURE_CROSS_ENTROPY else objective
+def comparable_groups(runs: list[Run], *, by_cross_entropy: bool = False) -> list[list[Run]]:
+    return list(group_by(runs, lambda run: tuple(yardstick(run, by_cross_entropy).values())).values())
 
 
-def comparable_groups(runs: list[Run]) -> list[list[Run]]:
-    return list(group_by(runs, lambda run: tuple(yardstick(run).values())).values())
-
-
-def what_spoils_comparing(runs: list[Run]) -> str:
+def what_spoils_comparing(runs: list[Run], *, by_cross_entropy: bool = False) -> str:
     """Such as `tokenizer and objective`. Empty if these runs' losses can be compared."""
-    found = [yardstick(run) for run in runs]
+    found = [yardstick(run, by_cross_entropy) for run in runs]
     return " and ".join(name for name in (found[0] if found else []) if len({each[name] for each in found}) > 1)
 
 
@@ -148,8 +142,8 @@ def notices(runs: list[Run]) -> list[str]:
     if blown_up := [run for run in runs if run.fate == "blew up"]:
         found.append(f"{names(blown_up)} blew up: the training loss ended higher than it began.")
     for run in runs:
-        if spikes := [f"{rollback['detected_at']:,}" for rollback in run.rollbacks]:
-            found.append(f"{run.name} rolled back at step {' and at step '.join(spikes)}, and skipped batches.")
+        if ways := [f"from step {each['detected_at']:,} to step {each['back_to']:,}" for each in run.rollbacks]:
+            found.append(f"{run.name} rolled back {' and '.join(ways)}, and skipped the batches around the spike.")
     for warning in dict.fromkeys(warning for run in runs for warning in run.manifest["warnings"]):
         affected = [run for run in runs if warning in run.manifest["warnings"]]
         found.append(warning if len(affected) == len(runs) else f"{names(affected)}: {warning}")

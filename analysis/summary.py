@@ -13,6 +13,7 @@ from analysis.study import differing_settings
 from analysis.text import is_number, setting_text
 
 ORDINARY_ENDS = ("finished", "running", "diverged", "halved")
+TRAINING_LOSS, VALIDATION_LOSS, CROSS_ENTROPY = "training loss", "validation loss", "validation cross-entropy"
 
 
 def figures(run: Run) -> dict[str, Any]:
@@ -49,16 +50,28 @@ def flops(run: Run) -> float:
 def results_of(runs: list[Run]) -> tuple[str, dict[str, float]]:
     """The kind of loss that runs are judged by, and its value for each run that finished well and has one."""
     finished = [run for run in runs if run.fate == "finished"]
-    if any(len(run.validation) for run in finished):
-        kind, losses = "validation loss", {run.name: _validation_at_end(run) for run in finished}
-    else:
-        kind, losses = "training loss", {run.name: run.final_loss for run in finished}
-    return kind, {name: loss for name, loss in losses.items() if np.isfinite(loss)}
+    if not (validated := [run for run in finished if len(run.validation)]):
+        return TRAINING_LOSS, {run.name: run.final_loss for run in finished if np.isfinite(run.final_loss)}
+    # Different objectives have different losses, but most of them also report the cross-entropy.
+    objectives = {setting_text(run.objective) for run in validated}
+    all_report_it = all((run.evaluations.metric == _cross_entropy(run)).any() for run in validated)
+    kind = CROSS_ENTROPY if len(objectives) > 1 and all_report_it else VALIDATION_LOSS
+    return kind, final_losses(runs, kind)
 
 
-def _validation_at_end(run: Run) -> float:
-    """NaN while the last step still awaits its evaluation."""
-    return float(run.validation.get(run.manifest["step"], np.nan))
+def final_losses(runs: list[Run], kind: str, *, averaged: bool = False) -> dict[str, float]:
+    """On the validation data. A run whose last step still awaits its evaluation has none."""
+    losses = {}
+    for run in runs:
+        if run.fate == "finished":
+            metric = "ema_" * averaged + (_cross_entropy(run) if kind == CROSS_ENTROPY else "loss")
+            losses[run.name] = float(run.loss("validation", metric).get(run.manifest["step"], np.nan))
+    return {name: loss for name, loss in losses.items() if np.isfinite(loss)}
+
+
+def _cross_entropy(run: Run) -> str:
+    """The name of the metric that is its cross-entropy."""
+    return "cross_entropy" if run.objective else "loss"
 
 
 def distinct_allocations(runs: list[Run]) -> list[dict[str, Any]]:

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from analysis import study, summary
-from analysis.chart import Chart, Line, Mark, Point, Scale
+from analysis.chart import NEUTRAL_COLOUR, Chart, Line, Mark, Point, Scale
 from analysis.results import Experiment
 from analysis.text import is_number, setting_text
 
@@ -24,9 +24,11 @@ def sweep_charts(experiment: Experiment) -> Iterator[Chart]:
         scale, places, ticks = _axis([run.setting(key) for run in runs], evenly=key == "seed")
         place = {run.name: x for run, x in zip(runs, places, strict=True)}
         lines = []
-        for group in study.alike_in(runs, [other for other in deciding if other != key]):
+        groups = study.alike_in(runs, [other for other in deciding if other != key])
+        colour = NEUTRAL_COLOUR if len(groups) == 1 else None
+        for group in groups:
             points = [Point(run.name, place[run.name], losses[run.name]) for run in group if run.name in losses]
-            lines.append(Line.through(study.shared_name(group) or "all runs", points))
+            lines.append(Line.through(study.shared_name(group) or "all runs", points, colour=colour))
         marks = [Mark(run.name, place[run.name], run.fate) for run in runs if run.fate in MARKED_FATES]
         yield Chart(f"sweep_{number}", "sweeps", f"Final {kind}", lines, key, scale, ticks, marks)
 

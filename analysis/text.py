@@ -19,6 +19,11 @@ def setting_text(value: Any) -> str:
     return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, sort_keys=True)
 
 
+def short_setting(value: Any) -> str:
+    """A formula can give a setting seventeen digits."""
+    return f"{value:.6g}" if isinstance(value, float) else setting_text(value)
+
+
 def listed(names: list[str], shown: int = 3) -> str:
     return ", ".join(names[:shown]) + (f" and {len(names) - shown} more" if len(names) > shown else "")
 

@@ -14,7 +14,8 @@ const fromAxis = (axis, value) => (axis.type === "log" ? 10 ** value : value);
 
 function lineTrace(line, x, y, rest = {}) {
   const color = line.colour ?? runs.get(line.runs[0]).colour;
-  const solid = x.length <= 40 ? "lines+markers" : "lines";
+  // A value of every step would bury its line under markers.
+  const solid = x.length <= (line.means ? 5 : 40) ? "lines+markers" : "lines";
   return {
     name: literal(line.label), x, y,
     mode: { solid, points: "markers", rings: "markers" }[line.style] ?? (x.length > 1 ? "lines" : "markers"),

@@ -39,13 +39,13 @@ function startPrinting() {
   document.documentElement.classList.add("printing");
   foldedBeforePrinting = [...document.querySelectorAll("details:not([open])")];
   for (const fold of foldedBeforePrinting) fold.open = true;
-  for (const table of document.querySelectorAll("table")) table.style.zoom = Math.min(1, table.parentNode.clientWidth / table.offsetWidth);
+  splitWideTables();
   drawCharts();
 }
 
 function endPrinting() {
   for (const fold of foldedBeforePrinting) fold.open = false;
-  for (const table of document.querySelectorAll("table")) table.style.zoom = "";
+  joinWideTables();
   document.documentElement.classList.remove("printing");
   drawCharts();
 }

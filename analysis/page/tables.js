@@ -1,4 +1,4 @@
-// Sorts the tables.
+// Sorts the tables, and fits them to paper.
 
 const NUMBER = /((?:(?<=^|[=\s\[,])-)?\d+(?:\.\d+)?(?:e[+-]?\d+)?)/;
 const tables = [...document.querySelectorAll("table.sortable")];
@@ -32,4 +32,31 @@ function sortBy(heading) {
   sortings.set(heading.closest("table").id, { column: heading.textContent, descending: heading.ariaSort === "ascending" });
   sortTables();
   saveView();
+}
+
+// Paper does not scroll. A table that is too wide is shown as several, each with its first column and some of the others.
+function splitWideTables() {
+  for (const table of document.querySelectorAll("table")) {
+    const room = table.parentNode.clientWidth;
+    if (table.offsetWidth <= room) continue;
+    const [first, ...others] = [...table.rows[0].cells].map((cell) => cell.getBoundingClientRect().width);
+    const pieces = [];
+    for (const [index, width] of others.entries()) {
+      if (!pieces.length || pieces.at(-1).width + width > room) pieces.push({ columns: [0], width: first });
+      pieces.at(-1).columns.push(index + 1);
+      pieces.at(-1).width += width;
+    }
+    table.after(...pieces.map(({ columns, width }) => {
+      const piece = Object.assign(table.cloneNode(true), { id: "", className: "piece" });
+      for (const row of piece.rows) row.replaceChildren(...columns.map((column) => row.cells[column]));
+      piece.style.zoom = Math.min(1, room / width);
+      return piece;
+    }));
+    table.hidden = true;
+  }
+}
+
+function joinWideTables() {
+  for (const piece of document.querySelectorAll("table.piece")) piece.remove();
+  for (const table of document.querySelectorAll("table")) table.hidden = false;
 }

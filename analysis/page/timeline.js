@@ -3,10 +3,11 @@
 const ENDS = { finished: "#1a9468", running: "#2563b8", preempted: "#e0701a", "time limit": "#b58a00", stopped: "#5f6b7a" };
 const FAULTS = ["#c8344b", "#7d55c7", "#cf5fa8", "#7d1c30", "#472a80"];
 
-// Names on a y axis may take a share of the chart's width.
+// Names on a y axis may take a share of the chart's width. In `lr=0.1,seed=2` the values tell more than the keys.
 function rowLabels(id, names) {
   const most = 2 * Math.round(document.getElementById(id).clientWidth / 40);
-  return names.map((name) => literal(shortened(name, most)));
+  const fit = names.every((name) => name.length <= most);
+  return names.map((name) => literal(shortened(fit ? name : name.replace(/[^,/=]*=/g, ""), most)));
 }
 
 function drawTimeline(view) {

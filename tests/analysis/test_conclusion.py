@@ -57,10 +57,15 @@ def test_intervals_and_tests_are_those_of_scipy():
         ({0: [3], 1: [4]}, ["from one seed", "may be luck"], ["interval", "edge", "larger than"]),
         ({1: [4, 4.1], 2: [3, 3.1], 3: [1, "diverged"]}, ["lr=2 has", "diverged or blew up: lr=3"], ["edge"]),
         ({1: [3, "diverged"], 2: ["diverged"]}, ["lr=1 is the only", "too good for lr=1"], []),
-        ({1: ["halved"], 2: [3], 3: ["halved"]}, ["lr=2 is the only", "behind: lr=1, lr=3"], ["edge", "may change"]),
+        (
+            {1: ["halved"], 2: [3], 3: ["halved"]},
+            ["lr=2 is the only", "ranked: lr=1, lr=3"],
+            ["edge", "may change"],
+        ),
         ({1: [4], 2: [3, "running"], 3: ["failed"]}, ["3.0000, from one seed", "no final loss for 2 runs"], []),
         ({1: ["running"], 2: ["diverged"]}, ["no best setting"], []),
         ({1: [3, 4]}, ["The validation loss is 3.5000, the mean of 2 seeds"], ["lowest", "lead"]),
+        ({1: [3], 2: [3], 3: [4]}, ["lr=1 shares the lowest", "that of lr=2", "1.0000 over lr=3"], ["edge"]),
     ],
 )
 def test_the_headline(tmp_path, losses, said, not_said):
@@ -82,7 +87,36 @@ def test_losses_that_cannot_be_compared_have_no_single_winner(tmp_path, change, 
     change_manifest(tmp_path / "runs/lr=3,seed=0", **change)
     text = verdict(tmp_path)
     assert text.startswith(f"There is no single best setting, because the runs differ in the {cause}.")
-    assert "Among lr=2, lr=1, lr=2 has the lowest" in text
+    assert "lr=2 has a lower validation loss than lr=1" in text
+
+
+def add_final_metrics(folder, **metrics):
+    with (folder / "evaluations.csv").open("a") as table:
+        table.writelines(f"10,validation,web,{metric},{value}\n" for metric, value in metrics.items())
+
+
+@pytest.mark.parametrize("objective", [{"name": "cross_entropy", "z_loss": 0.01}, {"name": "distill", "weight": 0.5}])
+def test_different_objectives_are_ranked_by_their_cross_entropy(tmp_path, objective):
+    write_result(tmp_path, "plain", 3, config={"objective": {"name": "cross_entropy", "z_loss": 0.0}})
+    add_final_metrics(write_result(tmp_path, "other", 3.4, config={"objective": objective}), cross_entropy=2.9)
+    write_experiment(tmp_path, ["plain", "other"])
+    assert verdict(tmp_path).startswith("other has the lowest validation cross-entropy: 2.9000")
+
+
+def test_averaged_weights_have_a_winner_of_their_own(tmp_path):
+    for decay, loss in {0.9: 2.9, 0.99: 2.8}.items():
+        add_final_metrics(write_result(tmp_path, f"ema={decay}", 3, config={"train": {"ema": decay}}), ema_loss=loss)
+    write_experiment(tmp_path, ["ema=0.9", "ema=0.99"], ("train.ema",))
+    assert "(train.ema), ema=0.99 does best: 2.8000" in verdict(tmp_path)
+
+
+@pytest.mark.parametrize(("key", "said"), [("from", "the mean of 2 seeds"), ("model", "a,seed=1 has the lowest")])
+def test_a_seed_in_a_value_makes_a_repeat_only_under_from(tmp_path, key, said):
+    for seed in (1, 2):
+        origin = {"run": f"base,seed={seed}", "load": "weights"}
+        write_result(tmp_path, f"a,seed={seed}", seed, config={"seed": seed, key: origin})
+    write_experiment(tmp_path, ["a,seed=1", "a,seed=2"])
+    assert said in verdict(tmp_path)
 
 
 def test_a_costlier_winner_and_a_missing_validation_are_pointed_out(tmp_path):

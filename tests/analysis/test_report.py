@@ -1,4 +1,4 @@
-"""The report in headless Chromium. Every test also fails on a network request or a console error."""
+"""The report in headless Chromium. A network request or a console error fails the tests too."""
 
 import html
 import json
@@ -23,6 +23,7 @@ from tests.analysis.made_up_results import (
     write_run,
 )
 
+DESKTOP = {"width": 1360, "height": 900}
 SEEDS = {"lr=0.001,seed=1": (1e-3, 1, 0.5), "lr=0.001,seed=2": (1e-3, 2, 1.0), "lr=0.01,seed=1": (0.01, 1, 0.5)}
 
 
@@ -37,7 +38,7 @@ def browser():
 
 @contextmanager
 def watched_page(browser, **options):
-    page, problems = browser.new_page(**{"viewport": {"width": 1360, "height": 900}, "offline": True} | options), []
+    page, problems = browser.new_page(**{"viewport": DESKTOP, "offline": True} | options), []
     page.set_default_timeout(180_000)  # Only against a hang: a busy machine must not fail a test.
     own = re.compile(r"file:.*/report\.html|blob:")
     page.on("request", lambda request: own.match(request.url) or problems.append(request.url))
@@ -48,16 +49,23 @@ def watched_page(browser, **options):
     assert not problems
 
 
-@pytest.fixture
-def open_report(browser, tmp_path):
+@pytest.fixture(scope="module")
+def spare_page(browser):
+    """A new page would cost the browser seconds for each test."""
     with watched_page(browser) as page:
+        yield page
 
-        def open_report():
-            write_report(tmp_path)
-            page.goto((tmp_path / "report.html").as_uri())
-            return page
 
-        yield open_report
+@pytest.fixture
+def open_report(spare_page, tmp_path):
+    def open_report():
+        write_report(tmp_path)
+        spare_page.goto((tmp_path / "report.html").as_uri())
+        return spare_page
+
+    yield open_report
+    spare_page.goto("about:blank")
+    spare_page.set_viewport_size(DESKTOP)
 
 
 @pytest.fixture(scope="module")
@@ -134,7 +142,8 @@ def axis(page, chart, name):
     return page.evaluate("([id, name]) => document.getElementById(id).layout[name]", [chart, name])
 
 
-def column(page, number):
+def column(page, heading):
+    number = page.locator("#runs th").all_text_contents().index(heading) + 1
     return page.locator(f"#runs tbody td:nth-child({number})").all_inner_texts()
 
 
@@ -175,6 +184,9 @@ def test_axes_smoothing_hover_and_zoom(tmp_path, open_report):
     gradients = np.mean(traces(page, "norms")[0]["z"])
     page.select_option("[name=tensor]", "weight")
     assert [gradients, np.mean(traces(page, "norms")[0]["z"])] == pytest.approx(np.log10([1e-4, 0.02]), abs=0.1)
+    [line] = traces(page, "sizes")
+    assert line["y"] == [0, 4, 4, 0, 0, 2, 2, 0]
+    assert np.array(line["x"]) / line["x"][-1] == pytest.approx(np.array([0, 0, 90, 90, 120, 120, 180, 180]) / 180)
     for shown in ("75.0%", "7,222", "48 MB", "not to be, at step 200", "5d" * 32, "2.13.0", "preempted"):
         assert shown in page.inner_text("main")
 
@@ -332,6 +344,8 @@ def test_on_a_phone_a_swipe_over_a_chart_scrolls_the_page(browser, seeds):
         assert page.evaluate("() => document.documentElement.scrollWidth") == 375
         page.evaluate("() => document.getElementById('loss').scrollIntoView({block: 'center'})")
         assert page.locator("#loss .nsewdrag").bounding_box()["width"] > 270
+        result = page.locator("#runs th:has-text('Validation loss')").bounding_box()
+        assert result["x"] + result["width"] < 375
         top, ranges = page.evaluate("() => scrollY"), [axis(page, "loss", name) for name in ("xaxis", "yaxis")]
         touch = page.context.new_cdp_session(page)
         for kind, y in [("touchStart", 420), *(("touchMove", y) for y in (380, 330, 280))]:
@@ -348,12 +362,12 @@ def test_a_sweep_in_which_runs_meet_every_fate(tmp_path, open_report):
     manifest.write_text(manifest.read_text().replace('"ranks": 2', '"ranks": 1'))
     page = open_report()
     fates = ["halved", "finished", "finished", "running", "failed", "blew up", "pending", "diverged"]
-    assert (column(page, 2), page.locator("#runs th.setting").all_inner_texts()) == (fates, ["optimizer.lr"])
+    assert (column(page, "State"), page.locator("#runs th.setting").all_inner_texts()) == (fates, ["optimizer.lr"])
     assert page.inner_text("#conclusion p").startswith("lr=0.001 has the lowest validation loss")
     for notice in ("lr=1e+30 diverged at step 20", "lr=0.01 failed at step 30. ZeroDivisionError", "lr=0.1 blew up"):
         assert notice in page.inner_text("#notices")
     # The failed and the diverged run were evaluated at step 0 alone.
-    validation = dict(zip(fates, column(page, 7), strict=True))
+    validation = dict(zip(fates, column(page, "Validation loss"), strict=True))
     assert (validation["failed"], validation["diverged"]) == ("–", "–")
     assert validation["halved"].startswith("(step 50)") and validation["running"].startswith("(step 120)")
     assert ["preempted", "halved"] in [trace.get("text") for trace in traces(page, "loss")]
@@ -372,10 +386,10 @@ def test_a_sweep_in_which_runs_meet_every_fate(tmp_path, open_report):
     for heading in ("Run", "optimizer.lr"):
         for expected in (names, names[::-1]):
             page.click(f"#runs th:has-text('{heading}')")
-            assert column(page, 1) == expected
+            assert column(page, "Run") == expected
     for descending in (False, True):
         page.click("#runs th:has-text('Training loss')")
-        *losses, gap, other_gap = column(page, 6)
+        *losses, gap, other_gap = column(page, "Training loss")
         assert (losses, gap, other_gap) == (sorted(losses, key=float, reverse=descending), "–", "–")
 
     go_to(page, "&".join(f"hide={name}" for name in names[:-1]))
@@ -390,6 +404,7 @@ def test_rollbacks_parts_probes_experts_averaged_weights_and_standard_errors(tmp
     abandoned = named(page, "loss", "main, abandoned by rollback 1")
     assert (abandoned["x"][0], abandoned["x"][-1], max(abandoned["y"])) == (121, 130, 7e3)
     assert axis(page, "loss", "yaxis")["range"][1] < 10
+    assert "rolled back from step 130 to step 120" in page.inner_text("#notices")
     assert page.locator(".rollbacks td").all_inner_texts() == ["130", "120", "[[121, 130]]"]
     for chart in ("validation_loss", "source_1"):
         raw, averaged = (named(page, chart, name)["y"] for name in ("main", "main, averaged weights"))
@@ -401,7 +416,8 @@ def test_rollbacks_parts_probes_experts_averaged_weights_and_standard_errors(tmp
         assert named(page, page.get_attribute(f".chart[aria-label='{title}']", "id"), "main")["y"] == values
 
 
-def test_a_ladder_shows_its_law(tmp_path, open_report):
+def test_a_ladder_shows_its_law_also_on_paper_and_on_a_phone(tmp_path, open_report, monkeypatch):
+    monkeypatch.setattr("analysis.scaling.fit.RESAMPLES", 5)
     write_ladder(tmp_path)
     page = open_report()
     assert "L = 1.700 + 60 / N0.350 + 90 / D0.300" in " ".join(page.inner_text("#law").split())
@@ -414,6 +430,20 @@ def test_a_ladder_shows_its_law(tmp_path, open_report):
         np.testing.assert_allclose(losses, ladder_loss(sizes, budget / 6 / sizes), rtol=1e-4)
     held_out = named(page, "scaling_fit", "largest runs, predicted from the others")
     np.testing.assert_allclose(held_out["y"], ladder_loss(256_000, np.array(held_out["x"])), rtol=1e-3)
+
+    # Its table is wider than the paper. Every cell is printed, and none is made smaller.
+    cells = """() => [...document.querySelectorAll(".card:has(#runs) table:not([hidden])")].map(table => ({
+        fits: table.offsetWidth <= table.parentNode.clientWidth && !(table.style.zoom && table.style.zoom < 1),
+        rows: [...table.rows].map(row => [...row.cells].map(cell => cell.textContent.trim())) }))"""
+    [whole] = page.evaluate(cells)
+    page.evaluate("() => dispatchEvent(new Event('beforeprint'))")
+    left, right = page.evaluate(cells)
+    assert left["fits"] and right["fits"]
+    assert [a + b[1:] for a, b in zip(left["rows"], right["rows"], strict=True)] == whole["rows"]
+    page.set_viewport_size({"width": 320, "height": 700})
+    page.evaluate("() => dispatchEvent(new Event('afterprint'))")
+    assert [table["rows"] for table in page.evaluate(cells)] == [whole["rows"]]
+    assert len(set(axis(page, "timeline", "yaxis")["ticktext"])) == 12
 
 
 def test_markup_stays_text(tmp_path, open_report):
@@ -441,25 +471,18 @@ def test_a_study_in_progress_without_evaluations(tmp_path, open_report, steps):
         (write_run(tmp_path, f"seed={seed}", seed=seed, steps=count, state=state) / "evaluations.csv").unlink()
     write_experiment(tmp_path, [f"seed={seed}" for seed in range(len(steps))], ("seed",))
     page = open_report()
-    assert column(page, 2) == ["running" if count else "pending" for count in steps]
+    assert column(page, "State") == ["running" if count else "pending" for count in steps]
     assert page.locator("#loss .js-line").count() > 0 if any(steps) else "No step" in page.inner_text("main")
     assert page.locator("#validation_loss").count() == 0
     assert not re.search(r"\b(nan|None|undefined)\b", page.inner_text("main"))
 
 
 def test_a_long_run_is_small_and_shows_a_one_step_spike(tmp_path, open_report):
-    write_run(tmp_path, "main", steps=800_000, spike_at=456_789)
+    manifest = write_run(tmp_path, "main", steps=800_000, spike_at=456_789) / "manifest.json"
+    manifest.write_text(manifest.read_text().replace('"ranks": 4', '"ranks": 2'))
     write_experiment(tmp_path, ["main"])
-    raw = traces(open_report(), "loss")[0]
+    page = open_report()
+    assert page.locator("#sizes").count() == 0  # The number of ranks never changed.
+    raw = traces(page, "loss")[0]
     assert raw["y"][raw["x"].index(456_789)] == 9.75
     assert (tmp_path / "report.html").stat().st_size < 6e6
-
-
-def test_the_size_over_time_is_shown_only_if_it_changed(tmp_path, open_report):
-    manifest_file = write_run(tmp_path, "main", steps=240) / "manifest.json"
-    write_experiment(tmp_path, ["main"])
-    [line] = traces(open_report(), "sizes")
-    assert line["y"] == [0, 4, 4, 0, 0, 2, 2, 0]
-    assert np.array(line["x"]) / line["x"][-1] == pytest.approx(np.array([0, 0, 90, 90, 120, 120, 180, 180]) / 180)
-    manifest_file.write_text(manifest_file.read_text().replace('"ranks": 4', '"ranks": 2'))
-    assert open_report().locator("#sizes").count() == 0

@@ -83,6 +83,44 @@ def test_results_of_another_format_are_refused(tmp_path):
         read_experiment(tmp_path)
 
 
+def test_pairs_weigh_their_sources_as_tokens_do(tmp_path):
+    folder = write_run(tmp_path, "main", steps=2)
+    (folder / "evaluations.csv").write_text(EVALUATIONS.format(last=2).replace("tokens", "pairs"))
+    write_experiment(tmp_path, ["main"])
+    assert summary_rows(tmp_path)[0]["final_validation_loss"] == "3.5"
+    assert [chart for chart in make_charts(read_experiment(tmp_path)) if chart.section == "objective"] == []
+
+
+def test_a_run_that_explodes_at_once_blew_up_and_a_noisy_one_did_not(tmp_path):
+    folder = write_run(tmp_path, "main", steps=2)
+
+    def fate(losses):
+        pd.DataFrame({"step": range(1, len(losses) + 1), "loss": losses}).to_csv(folder / "metrics.csv", index=False)
+        return read_run(folder, 100).fate
+
+    random = np.random.default_rng(0)
+    # As with a rate of 10: the loss is in the hundreds within five steps, and comes down only a part of the way.
+    assert fate([6.25, 6.24, 28, *(np.geomspace(900, 70, 117) * random.lognormal(0, 0.2, 117))]) == "blew up"
+    # As in a fine-tuning with small batches that learns nothing, and whose first batches were easy.
+    assert fate([*[1.3] * 5, *(2 * random.lognormal(0, 0.3, 115))]) == "finished"
+
+
+@pytest.mark.parametrize(
+    ("state", "exploded"), [("halved", (9, 50)), ("running", (9, 50)), ("finished", (9, 50)), ("finished", (9, 30))]
+)
+def test_no_run_that_exploded_flattens_a_chart_of_losses(tmp_path, state, exploded):
+    write_run(tmp_path, "calm", steps=50, seed=2)
+    folder = write_run(tmp_path, "wild", steps=50, state=state)
+    for name, column in {"metrics.csv": "loss", "evaluations.csv": "value"}.items():
+        table = pd.read_csv(folder / name)
+        table.loc[table.step.between(*exploded), column] *= 100
+        table.to_csv(folder / name, index=False)
+    write_experiment(tmp_path, ["calm", "wild"])
+    experiment = read_experiment(tmp_path)
+    charts = [chart for chart in make_charts(experiment) if chart.section in ("loss", "sources")]
+    assert [axes.get_ylim()[1] < 10 for axes in draw_figure(charts, experiment.runs).axes] == [True] * 4
+
+
 def test_thinning_keeps_one_step_spikes_and_both_ends():
     curve = pd.Series(np.random.default_rng(0).normal(3, 0.1, 800_000), range(1, 800_001))
     curve[[123_457, 654_321, 700_001, 700_002]] = [9.0, -1.0, math.nan, math.inf]
