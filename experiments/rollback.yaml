@@ -10,7 +10,7 @@ tokenizer:
   train: {vocab_size: 300}
 data:
   sequence_length: 32
-  batching: padding
+  batching: padding # one line of text for each row, so that garbage can be put into chosen batches
   sources:
     docs: {format: jsonl, path: stand-ins/poisoned.jsonl}
     held: {format: jsonl, path: stand-ins/clean.jsonl}

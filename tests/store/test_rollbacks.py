@@ -166,6 +166,14 @@ def test_a_run_without_rollback_does_not_wait_for_one_with_it(poisoned):
     assert lab.spec().job != lab.spec("plain").job
 
 
+def test_turning_it_on_leaves_a_healthy_run_as_it_is(poisoned):
+    lab = poisoned((), {"rollback": None})
+    final = train(lab).trajectory.final()
+    lab.set({"rollback": RULES})
+    assert lab.stored().final == final
+    assert "train" not in {action.stage for action in lab.stale()}
+
+
 def test_either_the_note_or_the_abandoned_losses_are_enough(poisoned):
     lab = poisoned(range(20, 23))
     train(lab, until=22)
