@@ -62,6 +62,10 @@ def test_a_killed_study_ends_with_the_winner_as_trained_alone_and_a_rule_of_ones
     assert archive.stat().st_mtime_ns == made
     assert len(lab.table("metrics.csv", "lr=0.0001")) == 5
 
+    # To another experiment the model is a plain folder, which not even --forceall makes anew.
+    planned = lab.snakemake("-n", "--forceall", "--config", "name=other", targets=(f"archives/{archive.name}",))
+    assert re.search(r"^archive +1\ntotal +1$", planned, re.MULTILINE)
+
 
 @pytest.fixture
 def study(copied_lab):
