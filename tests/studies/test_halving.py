@@ -264,3 +264,10 @@ def test_one_run_of_a_halving_takes_its_rivals_only_as_far_as_it_needs_them(stud
     lab = study(RATES)
     assert reached(work(lab, only=["lr=0.4"])) == [3, 3, 3, 3]
     assert reached(work(lab, only=["lr=0.2"])) == [6, 6, 3, 3]
+
+
+def test_each_run_that_begins_from_scratch_commits_the_step_0_that_is_evaluated(study):
+    lab = study(WSD | {"sweep": {"optimizer.lr": [0.1, 0.2], "train.steps": [50, 60]}, "evaluation.at_start": True})
+    plan = lab.run(("scan",))
+    assert {spec.name for spec in plan.specs if 0 in spec.weights_at} == {"lr=0.1,steps=60", "lr=0.2,steps=60"}
+    assert [action.arguments["steps"] for action in plan.actions if action.stage == "evaluate"].count([0]) == 1

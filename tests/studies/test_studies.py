@@ -8,6 +8,7 @@ import pytest
 
 from tests.support.lab import Lab, write_documents
 from tests.support.studies import COOLDOWNS, steps_executed, trained_alone
+from training.results.status import run_status
 
 OWN_MODEL = """
 import torch
@@ -39,11 +40,13 @@ def test_cooldowns_share_their_trunk(new_lab):
 @pytest.mark.slow
 def test_a_grid_with_a_diverging_rate_and_a_failing_run_gives_the_report(new_lab):
     lab = new_lab({"sweep": {"optimizer.lr": [0.003, 0.01, 1e30], "seed": [1, 2]}, "evaluation.inline": True})
+    lab.set({"evaluation.at_start": True})
     lab.snakemake()
     with (lab.results / "summary.csv").open() as file:
         summary = [(float(row["optimizer.lr"]), row["seed"], row["state"]) for row in csv.DictReader(file)]
     assert summary == [(lr, seed, "diverged" if lr > 1 else "finished") for lr in (0.003, 0.01, 1e30) for seed in "12"]
     assert "diverged" in (lab.results / "report.html").read_text()
+    assert run_status(lab.stored("lr=1e+30,seed=1"))["validation_loss"] is None
     assert "Nothing to be done" in lab.snakemake()
 
     lab.set({"sweep": {"optimizer.lr": [0.003, 0.01, 0.02], "seed": [1, 2]}})

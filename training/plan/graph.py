@@ -124,10 +124,14 @@ class Graph:
         spec, steps, due = run.spec, set(), set(run.stored.due_evaluations)
         for step, split in run.stored.points:
             leg, key = self._trainer_of(run, step), spec.evaluation_keys[split]
+            # Runs that share only step 0 each begin from scratch, and one that did not commit it would lack its loss.
+            first = self.legs.from_scratch(spec.trajectory.until(spec.goal)) if step == 0 and run.lacks_steps else None
+            if first and not _evaluates_inline(first, step, key):
+                first.weights_at.add(step)
             # Outside `exact`, a step that is trained again may come out with other bits, and need its own evaluation.
             if (step, split) not in due and (spec.engine.exact or not leg or run.stored.is_trained):
                 continue
-            if leg and leg.spec.settings.evaluation.inline and step in leg.spec.claim.awaited.get(key, ()):
+            if leg and _evaluates_inline(leg, step, key):
                 if spec.claim.checkpoint.keep_best:
                     leg.weights_at.add(step)
             else:
@@ -205,6 +209,10 @@ class Graph:
 def _checked(run: PlannedRun) -> list[Action]:
     """The check, unless it has passed on tokens that are all still there."""
     return [run.check] if run.check.needs or not run.store.holds(run.spec.check) else []
+
+
+def _evaluates_inline(leg: Leg, step: int, key: str) -> bool:
+    return leg.spec.settings.evaluation.inline and step in leg.spec.claim.awaited.get(key, ())
 
 
 def _step_key(way: Trajectory, step: int, *detail: object) -> str:

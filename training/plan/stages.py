@@ -11,6 +11,8 @@ class Stage(NamedTuple):
     decides: bool = False
     """Whether the rest of a plan can depend on its result, so that the planner runs again after it."""
     threads: int = 1
+    results_folder: int = 0
+    """2 if it writes the runs' folders and 1 if it reads them. Jobs that run together have at most 2 in all."""
 
 
 STAGES = {
@@ -28,10 +30,10 @@ STAGES = {
     "evaluate": Stage("stages.evaluate:run", queued=True),
     "halve": Stage("plan.halving:announce", decides=True),
     "export": Stage("stages.export:run", queued=True),
-    "publish": Stage("results.files:publish_planned"),
-    "publish_run": Stage("results.files:publish_alone"),
-    "plots": Stage("results.figures:draw_plots"),
-    "report": Stage("results.figures:write_page"),
+    "publish": Stage("results.files:publish_planned", results_folder=2),
+    "publish_run": Stage("results.files:publish_alone", results_folder=2),
+    "plots": Stage("results.figures:draw_plots", results_folder=1),
+    "report": Stage("results.figures:write_page", results_folder=1),
     "track": Stage("services.track:run"),
     "upload": Stage("services.upload:run"),
 }

@@ -79,6 +79,13 @@ class Legs:
         candidates = self._trainers.get(_key(way, way.digest(step)), [])
         return next((leg for leg, last in candidates if leg.first <= step <= last), None)
 
+    def from_scratch(self, way: Trajectory) -> Leg | None:
+        """The leg that is going to begin this way with the initial weights."""
+        leg = self.owner(way, way.steps)
+        while leg and leg.trunk:
+            leg = leg.trunk
+        return leg if leg and leg.first == 0 else None
+
 
 def _key(way: Trajectory, era: str) -> EraKey:
     """A run cannot count on steps from one that a rollback may take elsewhere."""

@@ -14,7 +14,7 @@ def run_status(run: Inventory) -> dict[str, Any]:
     state, message = _state(run)
     status = {"run": spec.name, "state": state, "step": way.start, "steps": way.steps}
     status |= {"job_id": job.submission.get("job_id"), "loss": None, "eta_seconds": None, "message": message}
-    losses = run.validation_losses
+    losses = {} if state == "diverged" else run.validation_losses  # a loss from before then is not its result
     status |= {"validation_loss": losses[max(losses)] if losses else None, "tokens_per_second": None}
     if committed := head and (head if state == "finished" or head.diverged else way.resume_checkpoint()):
         parent = link.parent if (link := committed.link) else None

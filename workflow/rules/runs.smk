@@ -1,5 +1,5 @@
-# One job at a time writes the folders of the runs.
-workflow.register_resource("results_folder", 1)
+# A job that writes the runs' folders takes both units. The plots and the report, which read them, take one each.
+workflow.register_resource("results_folder", 2)
 
 
 # A rule that is named like the folder, since Snakemake would delete the folder if it were an output.
@@ -24,7 +24,7 @@ rule publish_model:
     conda:
         session.environment
     resources:
-        results_folder=1,
+        results_folder=2,
     params:
         action=session.model_action,
     message:

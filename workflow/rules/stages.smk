@@ -35,7 +35,7 @@ for stage, kind in session.stages.items():
                 session.environment
             threads: kind["threads"]
             resources:
-                results_folder=int(stage.startswith("publish")),
+                results_folder=kind["results_folder"],
             params:
                 label=session.label(stage),
             message:
