@@ -146,6 +146,8 @@ class Waiter:
         else:
             PACING.note(accepted=True)
             self._say(f"started job {job_id}")
+            if self._way.rollbacks and (step := self._way.resume_step()) < (goal := self._way.rollbacks[-1].back_to):
+                self._say(f"a rollback goes back to step {goal}, which is not kept, so training starts at {step + 1}")
         self._followed.touch()
 
     def _require_accident(self, state: str) -> None:
