@@ -34,11 +34,12 @@ class TrainingBatches:
         return stack(self.rows(batch)[first_row : first_row + rows], self.settings)
 
     def counts(self, batch: int | range) -> tuple[int, int]:
-        """The supervised tokens and the input tokens, without padding, of a whole global batch."""
+        """Of a whole global batch: its `MicroBatch.terms`, and its input tokens without padding."""
         if self._all_learned and self.settings.batching == "packing":
             return (len(self._samples_of(batch)) * self.settings.sequence_length,) * 2
         rows = self.rows(batch)
-        return sum(int(learned(row).sum()) for row in rows), sum(map(input_tokens, rows))
+        terms = len(rows) if self.settings.has_pairs else sum(int(learned(row).sum()) for row in rows)
+        return terms, sum(map(input_tokens, rows))
 
     def positions(self, batch: int | range) -> dict[str, int]:
         """The samples taken from each source before this batch."""

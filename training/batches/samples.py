@@ -20,21 +20,35 @@ class MicroBatch:
     input_ids: np.ndarray
     targets: np.ndarray  # Already shifted.
     position_ids: np.ndarray | None  # Only where documents are isolated.
+    is_paired: bool = False  # Then the rows are a chosen answer, its rejected one, the next chosen answer, and so on.
+    reference: np.ndarray | None = None  # For pairs, each row's log-probability under the starting model.
+
+    @property
+    def terms(self) -> int:
+        """What a loss is averaged over: its pairs, or else its supervised tokens."""
+        return len(self.targets) // 2 if self.is_paired else int(np.count_nonzero(self.targets != NO_LOSS))
 
 
 class WholeDocuments(Sample):
     """A sample in which each span is a document, whose first token is no target."""
 
 
+class AnswerPair(Sample):
+    """A sample of two documents, the chosen and the rejected answer. Each becomes a row."""
+
+
 class Samples:
     def __init__(self, corpus: Corpus, settings: Data) -> None:
         self.corpus, self.length = corpus, settings.sequence_length
         self.packed, self.padded = settings.batching == "packing", settings.batching == "padding"
+        self.paired = settings.has_pairs
         self._whole = WholePacking(corpus, self.length + 1) if settings.batching == "whole" else None
 
     def __len__(self) -> int:
         if self._whole is not None:
             return len(self._whole)
+        if self.paired:
+            return self.corpus.documents // 2
         return max(self.corpus.tokens - 1, 0) // self.length if self.packed else self.corpus.documents
 
     def __getitem__(self, index: int) -> Sample:
@@ -42,15 +56,22 @@ class Samples:
             return list(self.corpus.spans(index * self.length, (index + 1) * self.length + 1))
         documents = map(self.corpus.document, self.documents_in(index))
         spans = [Span(shard, start, min(stop, start + self.length + 1)) for shard, start, stop in documents]
-        return spans if self.padded else WholeDocuments(spans)
+        return AnswerPair(spans) if self.paired else spans if self.padded else WholeDocuments(spans)
 
     def documents_in(self, index: int) -> list[int]:
         """Not for `packing`."""
+        if self.paired:
+            return [2 * index, 2 * index + 1]
         return [index] if self._whole is None else self._whole[index]
 
 
 def input_tokens(sample: Sample) -> int:
-    return max(sum(stop - start for _, start, stop in sample) - 1, 0)
+    rows = 2 if isinstance(sample, AnswerPair) else 1
+    return max(sum(stop - start for _, start, stop in sample) - rows, 0)
+
+
+def rows_of(sample: Sample) -> list[Sample]:
+    return [[answer] for answer in sample] if isinstance(sample, AnswerPair) else [sample]
 
 
 def learned(sample: Sample) -> np.ndarray:
@@ -64,6 +85,8 @@ def learned(sample: Sample) -> np.ndarray:
 
 
 def stack(samples: list[Sample], settings: Data) -> MicroBatch:
+    is_paired = any(isinstance(sample, AnswerPair) for sample in samples)
+    samples = [row for sample in samples for row in rows_of(sample)]
     shape = (len(samples), max([1, *map(input_tokens, samples)]))
     input_ids, targets = np.zeros(shape, np.int64), np.full(shape, NO_LOSS, np.int64)
     for row, sample in enumerate(samples):
@@ -71,9 +94,8 @@ def stack(samples: list[Sample], settings: Data) -> MicroBatch:
         width = input_tokens(sample)
         input_ids[row, :width] = tokens[:-1]
         targets[row, :width] = np.where(learned(sample), tokens[1:], NO_LOSS)
-    if not settings.isolates:
-        return MicroBatch(input_ids, targets, None)
-    return MicroBatch(input_ids, targets, np.array([_positions(sample, shape[1]) for sample in samples], np.int64))
+    positions = np.array([_positions(sample, shape[1]) for sample in samples], np.int64) if settings.isolates else None
+    return MicroBatch(input_ids, targets, positions, is_paired)
 
 
 def _positions(sample: Sample, width: int) -> np.ndarray:

@@ -118,8 +118,9 @@ def _cpu_threads(spec: EngineSpec, hardware: Hardware, stored: Backends | None) 
 
 def _micro_batch_size(spec: EngineSpec, precision: str, hardware: Hardware, stored: Backends | None) -> int:
     rows, ranks = spec.train.first_batch_size, dist.get_world_size()
+    at_once = ranks // spec.train.context_parallel
     if spec.train.micro_batch_size != "auto":
         return spec.train.micro_batch_size
-    if stored and rows % stored.micro_batch_size == 0 and (spec.exact or rows // stored.micro_batch_size >= ranks):
+    if stored and rows % stored.micro_batch_size == 0 and (spec.exact or rows // stored.micro_batch_size >= at_once):
         return stored.micro_batch_size
     return choose_micro_batch_size(spec, precision, "cuda" if hardware.capability else "cpu", hardware.memory, ranks)

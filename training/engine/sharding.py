@@ -15,7 +15,7 @@ from training.model.build import materialize
 from training.model.structure import independent_blocks
 from training.settings.resolved import EngineSpec
 
-# Not zero, so that the probe of the head notices any parameter that acts on the logits.
+# Not zero, so that the trial of the head notices any parameter that acts on the logits.
 PLACEHOLDER_WEIGHT = 0.01
 
 

@@ -15,6 +15,7 @@ from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
 from training.model.config import model_class
 from training.model.inputs import Documents
+from training.model.split_attention import splittable
 
 # transformers treats any name that contains "flash" as one of its own.
 MASK_FREE_NAMES = {
@@ -161,7 +162,7 @@ def _token_major(tensor: Tensor) -> Tensor:
     return tensor.transpose(1, 2).flatten(0, 1)
 
 
-AttentionInterface.register(MASK_FREE_NAMES["sdpa"], _sdpa)
-AttentionInterface.register(MASK_FREE_NAMES["cudnn"], _cudnn)
-AttentionInterface.register(MASK_FREE_NAMES["flash"], partial(_flash, "flash"))
-AttentionInterface.register(MASK_FREE_NAMES["flash3"], partial(_flash, "flash3"))
+AttentionInterface.register(MASK_FREE_NAMES["sdpa"], splittable(_sdpa))
+AttentionInterface.register(MASK_FREE_NAMES["cudnn"], splittable(_cudnn))
+AttentionInterface.register(MASK_FREE_NAMES["flash"], splittable(partial(_flash, "flash")))
+AttentionInterface.register(MASK_FREE_NAMES["flash3"], splittable(partial(_flash, "flash3")))

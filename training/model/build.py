@@ -18,7 +18,7 @@ from training.model.adapters import add_adapter, quantization_config
 from training.model.config import build_config, is_user_model, model_class, padded_rows, stored_values
 from training.model.precision import COMPUTE_DTYPE, cast, stored_dtype
 from training.model.structure import blocks_of, trainable
-from training.model.user_code import load_class
+from training.model.user_code import load_definition
 from training.model.vocabulary import read_vocabulary
 from training.settings.resolved import EngineSpec
 
@@ -65,8 +65,12 @@ def user_arguments(spec: EngineSpec) -> dict[str, Any]:
     return spec.model.settings | {"vocab_size": padded_rows(rows, spec.model.pad_vocabulary_to)}
 
 
+def embedding_rows(spec: EngineSpec, model: Any) -> int:
+    return user_arguments(spec)["vocab_size"] if is_user_model(spec) else model.config.get_text_config().vocab_size
+
+
 def _user_model(spec: EngineSpec) -> nn.Module:
-    network = load_class(str(spec.model.architecture), "model.architecture")
+    network = load_definition(str(spec.model.architecture), "model.architecture")
     if not (isinstance(network, type) and issubclass(network, nn.Module)):
         raise UserError(f"model.architecture: {spec.model.architecture} is not a subclass of torch.nn.Module")
     try:

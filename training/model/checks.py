@@ -1,13 +1,14 @@
 """Mistakes that only show once the model is built."""
 
 import inspect
+from pathlib import Path
 from typing import Any
 
 from torch import nn
 
 from training.errors import UserError
 from training.model.adapters import require
-from training.model.attention import supported_backends
+from training.model.attention import has_short_window, supported_backends
 from training.model.config import is_user_model
 from training.model.fp8 import check_fp8
 from training.model.isolation import can_isolate_documents
@@ -27,11 +28,32 @@ def check_model(spec: EngineSpec, model: Any) -> None:
         raise UserError("train.activation_checkpointing: the model keeps no blocks in an nn.ModuleList")
     if spec.train.fp8:
         check_fp8(model)
+    if spec.train.context_parallel > 1 and (obstacle := _obstacle_to_splitting(spec, model)):
+        name = Path(spec.model.architecture or "").name if is_user_model(spec) else model.config.model_type
+        raise UserError(f"train.context_parallel: {name} cannot be split over ranks, because {obstacle}")
     if is_user_model(spec):
         _check_user_model(spec, model)
     else:
         _check_attention(spec, model.config)
         _check_positions(spec, model)
+
+
+def _obstacle_to_splitting(spec: EngineSpec, model: Any) -> str | None:
+    if is_user_model(spec):
+        return "your own class computes its attention"
+    config, ranks, attention = model.config, spec.train.context_parallel, spec.model.attention
+    if "flash" not in supported_backends(config) or not can_isolate_documents(spec):
+        return "its tokens are mixed by more than plain attention, or it ignores position ids"
+    if spec.peft and spec.peft.method == "llama_adapter":
+        return "Llama-Adapter computes an attention of its own"
+    needs_mask = has_short_window(config, spec.sequence_length) or "sdpa" not in supported_backends(config)
+    if attention == "eager" or (needs_mask and attention not in ("flash", "flash3")):
+        return "eager attention, a sliding window and a soft cap need a mask. Set model.attention to flash"
+    if config.num_attention_heads % ranks:
+        return f"its {config.num_attention_heads} attention heads are no multiple of {ranks}"
+    if any(kind in str(getattr(config, "rope_parameters", "")) for kind in ("dynamic", "longrope")):
+        return "its rotary embedding depends on the last position that it sees"
+    return None
 
 
 def _check_user_model(spec: EngineSpec, model: nn.Module) -> None:

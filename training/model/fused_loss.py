@@ -23,7 +23,7 @@ def linear_cross_entropy(
     factor: float,
     kernel: Kernel,
 ) -> tuple[Tensor, Tensor]:
-    """Returns factor x the summed loss, to be differentiated, and the summed loss itself."""
+    """Returns factor x the summed loss, to be differentiated, and the summed loss itself, in the kernel's parts."""
     if torch.is_grad_enabled():
         return _LinearCrossEntropy.apply(hidden, weight, bias, targets, transform, factor, kernel)
     loss = _loss_alone(hidden, weight, bias, targets, transform)
@@ -61,17 +61,18 @@ class _LinearCrossEntropy(torch.autograd.Function):
         bias_grad = torch.zeros_like(bias, dtype=torch.float32) if bias is not None and bias.requires_grad else None
         for rows, logits in _logit_chunks(hidden, weight, bias):
             chunk_loss, logits_grad = kernel(logits, targets[rows], transform, early_factor)
-            loss += chunk_loss
+            loss = loss + chunk_loss
             torch.mm(logits_grad, weight, out=hidden_grad[rows])
             if weight_grad is not None:
                 _add_product(weight_grad, logits_grad.T, hidden[rows])
             if bias_grad is not None:
                 bias_grad += logits_grad.sum(dim=0, dtype=torch.float32)
-        if loss.is_cpu and loss.isinf():  # `softmax_kernel` met a token with a loss above 87. Its gradient is right
+        # `softmax_kernel` may have met a token with a loss above 87. Its gradient is right.
+        if loss.is_cpu and not loss.ndim and loss.isinf():
             loss = _loss_alone(hidden, weight, bias, targets, transform)
         ctx.gradients = (hidden_grad, weight_grad, bias_grad)
         ctx.mark_non_differentiable(loss)
-        return loss * factor, loss
+        return loss.sum() * factor, loss
 
     @staticmethod
     def backward(ctx: Any, upstream: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:

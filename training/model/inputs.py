@@ -1,6 +1,7 @@
 """Moves a micro-batch to the device. Whatever decides a shape is worked out on the host, so no step waits for it."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
@@ -26,24 +27,42 @@ class Inputs:
     """Their places in the flattened batch; None if every token is supervised."""
     position_ids: Tensor | None = None
     documents: Documents | None = None
+    """Of whole rows, also where the other fields hold a slice of them."""
+    pairs: int = 0
+    reference: Tensor | None = None
+    split_over: Any = None
+    """With context parallelism, the process group whose ranks each hold a slice of these rows."""
+
+    @property
+    def terms(self) -> int:
+        return self.pairs or len(self.targets)
 
 
-def to_device(batch: MicroBatch, device: torch.device, length: int | None = None) -> Inputs:
+def to_device(batch: MicroBatch, device: torch.device, length: int | None = None, split_over: Any = None) -> Inputs:
     """With `length`, rows are padded on the right to that many tokens."""
-    padding = ((0, 0), (0, (length or batch.input_ids.shape[1]) - batch.input_ids.shape[1]))
-    targets = np.pad(batch.targets, padding, constant_values=NO_LOSS).ravel()
-    supervised = np.flatnonzero(targets != NO_LOSS)
-    position_ids = documents = None
+    rows, width = batch.input_ids.shape
+    length = length or width
+    padding, own = ((0, 0), (0, length - width)), slice(None)
+    positions = documents = None
     if batch.position_ids is not None:
         positions = np.pad(batch.position_ids, padding)
-        positions[:, batch.position_ids.shape[1] :] = np.arange(padding[1][1])
-        position_ids, documents = _send(positions, device), _find_documents(positions, device)
+        positions[:, width:] = np.arange(length - width)
+        documents = _find_documents(positions, device)
+    if split_over is not None:
+        share = length // split_over.size()
+        own = slice(split_over.rank() * share, (split_over.rank() + 1) * share)
+        positions = np.tile(np.arange(length), (rows, 1)) if positions is None else positions
+    targets = np.pad(batch.targets, padding, constant_values=NO_LOSS)[:, own].ravel()
+    supervised = np.flatnonzero(targets != NO_LOSS)
     return Inputs(
-        input_ids=_send(np.pad(batch.input_ids, padding), device),
+        input_ids=_send(np.pad(batch.input_ids, padding)[:, own], device),
         targets=_send(targets[supervised], device),
         supervised=None if len(supervised) == len(targets) else _send(supervised, device),
-        position_ids=position_ids,
+        position_ids=None if positions is None else _send(positions[:, own], device),
         documents=documents,
+        pairs=rows // 2 if batch.is_paired else 0,
+        reference=None if batch.reference is None else _send(batch.reference, device),
+        split_over=split_over,
     )
 
 
@@ -60,5 +79,5 @@ def _find_documents(positions: np.ndarray, device: torch.device) -> Documents:
 
 
 def _send(array: np.ndarray, device: torch.device) -> Tensor:
-    tensor = torch.from_numpy(array)
+    tensor = torch.from_numpy(np.ascontiguousarray(array))
     return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor

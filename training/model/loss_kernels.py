@@ -69,6 +69,22 @@ def fusable_kernel(
     return losses.sum(), transform.chain(gradient, transformed).to(logits.dtype)
 
 
+def z_loss_kernel(
+    weight: float, logits: Tensor, targets: Tensor, transform: LogitTransform, factor: Tensor | None
+) -> tuple[Tensor, Tensor]:
+    """Its loss has two parts: the cross-entropy, and weight x the squared log of the softmax's denominator."""
+    transformed = transform(logits.float())
+    log_z = transformed.logsumexp(dim=1, keepdim=True)
+    losses = log_z - transformed.gather(1, targets[:, None])
+    values = torch.sub(transformed, log_z, out=None if transform.soft_cap else transformed).exp_()
+    values *= 1 + 2 * weight * log_z
+    gradient = values.scatter_(1, targets[:, None], values.gather(1, targets[:, None]) - 1)
+    if factor is not None:
+        gradient *= factor
+    parts = torch.stack([losses.sum(), weight * log_z.square().sum()])
+    return parts, transform.chain(gradient, transformed).to(logits.dtype)
+
+
 def flash_kernel(
     logits: Tensor, targets: Tensor, transform: LogitTransform, factor: Tensor | None
 ) -> tuple[Tensor, Tensor]:

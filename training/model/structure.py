@@ -5,6 +5,9 @@ from typing import Any
 
 from torch import Tensor, nn
 
+# In a checkpoint, the moving average of a weight has its name with this in front.
+AVERAGED = "averaged/"
+
 
 def blocks_of(model: nn.Module) -> list[nn.Module]:
     """The decoder blocks: the members of the ModuleList with the most parameters."""

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from training.errors import UserError
-from training.model.user_code import load_class
+from training.model.user_code import load_definition
 from training.optim.anyprecision import AnyPrecisionAdamW
 from training.optim.apex import ApexAdamW
 from training.settings.optimizer import Optimizer
@@ -40,13 +40,13 @@ def build_optimizer(groups: Groups, settings: Optimizer, backend: str, exact: bo
     if settings.name in BUILT_IN:
         return BUILT_IN[settings.name](groups, settings, backend, exact)
     check_optimizer(settings)
-    return load_class(settings.name, "optimizer.name")(groups, lr=settings.lr, **settings.settings)
+    return load_definition(settings.name, "optimizer.name")(groups, lr=settings.lr, **settings.settings)
 
 
 def check_optimizer(settings: Optimizer) -> None:
     if settings.name in BUILT_IN:
         return
-    optimizer = load_class(settings.name, "optimizer.name")
+    optimizer = load_definition(settings.name, "optimizer.name")
     if not (isinstance(optimizer, type) and issubclass(optimizer, torch.optim.Optimizer)):
         raise UserError(f"optimizer.name: {settings.name} is not a subclass of torch.optim.Optimizer")
     try:

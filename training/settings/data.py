@@ -70,6 +70,12 @@ class Source(Section):
     completion: str | None = None
     """Template for the part of an example that is learned, such as ` {answer}`."""
 
+    chosen: str | None = None
+    """For preference pairs: template for the better answer to `prompt`. The field may hold a list of messages."""
+
+    rejected: str | None = None
+    """For preference pairs: template for the worse answer."""
+
     messages: str | None = None
     """The field that holds a conversation: a list of `{role, content}`. The assistant's turns are learned."""
 
@@ -103,7 +109,7 @@ class Source(Section):
     max_document_bytes: Count = 32_000_000
     """A larger record is a bad record. A long novel has 3 MB."""
 
-    legacy_values: ClassVar = {"tools": "tools", "split_turns": False, "dtype": None, "separator": None}
+    legacy_values: ClassVar = {"tools": "tools", "split_turns": False, "dtype": None, "separator": None, "chosen": None, "rejected": None}
 
     @field_validator("encoding")
     @classmethod
@@ -113,13 +119,13 @@ class Source(Section):
         except LookupError:
             raise ValueError(f"unknown encoding {encoding!r}") from None
 
-    @field_validator("prompt", "completion")
+    @field_validator("prompt", "completion", "chosen", "rejected")
     @classmethod
     def _sound_template(cls, template: str | None, info: ValidationInfo) -> str | None:
         fields = [part[1:] for part in Formatter().parse(template or "") if part[1] is not None]
         if any(not name or spec or conversion for name, spec, conversion in fields):
             raise ValueError("braces must hold a field's name and nothing else; write {{ and }} for literal ones")
-        if info.field_name == "completion" and template is not None and not fields:
+        if info.field_name != "prompt" and template is not None and not fields:
             raise ValueError(f"names no field; write it as a template, such as '{{{template or 'answer'}}}'")
         return template
 
@@ -131,7 +137,11 @@ class Source(Section):
             raise ValueError("needs a `path` or a `dataset`")
         if self.revision and not self.dataset:
             raise ValueError("`revision` needs `dataset`")
-        if (self.prompt is None) != (self.completion is None):
+        if (self.chosen is None) != (self.rejected is None):
+            raise ValueError("`chosen` and `rejected` go together")
+        if self.chosen and (self.completion or self.messages or self.text != "text" or self.split_turns):
+            raise ValueError("`chosen` and `rejected` go with `prompt`, not `completion`, `messages`, `text` or `split_turns`")
+        if not self.chosen and (self.prompt is None) != (self.completion is None):
             raise ValueError("`prompt` and `completion` go together")
         if (self.text != "text") + (self.prompt is not None) + (self.messages is not None) > 1:
             raise ValueError("give only one of `text`, `prompt` with `completion`, and `messages`")
@@ -149,7 +159,7 @@ class Source(Section):
     @property
     def supervised(self) -> bool:
         """Whether only some of a document's tokens carry loss."""
-        return self.prompt is not None or self.messages is not None
+        return any(part is not None for part in (self.prompt, self.messages, self.chosen))
 
     def paths(self) -> list[str]:
         return [self.path] if isinstance(self.path, str) else self.path or ["."]
@@ -176,7 +186,7 @@ class Data(Section):
 
     batching: Literal["packing", "padding", "whole"] = "packing"
     """`packing` cuts the stream of documents into samples; `padding` makes a sample of each document; `whole` fills a
-    sample with whole documents, isolated from each other."""
+    sample with whole documents, isolated from each other. Preference pairs always take `padding`."""
 
     isolate_documents: bool = False
     """With packing, stop attention and restart positions at document borders."""
@@ -213,6 +223,8 @@ class Data(Section):
         if not isinstance(values, dict) or not isinstance(values.get("sources", {}), dict):
             return values
         values = {**values, "sources": dict(values.get("sources", {}))}
+        if any(isinstance(source, dict) and source.get("chosen") for source in values["sources"].values()):
+            values.setdefault("batching", "padding")
         for key in ("mixture", "validation", "test"):
             if isinstance(values.get(key), str):
                 _expand_string(values, key)
@@ -233,10 +245,19 @@ class Data(Section):
                     raise ValueError(f"`{key}` names {name!r} twice")
         if not self.training_sources():
             raise ValueError("no source is left to train on: name one in `mixture`")
+        used = [*self.training_sources(), *self.validation, *self.test]
+        if self.has_pairs and (others := [name for name in used if not self.sources[name].chosen]):
+            raise ValueError(f"source {others[0]} needs `chosen` and `rejected` too: a run takes only pairs, or none")
+        if self.has_pairs and self.batching != "padding":
+            raise ValueError(f"preference pairs need `batching: padding`, not {self.batching}")
         for entry in self.skip_steps:
             if isinstance(entry, tuple) and entry[0] > entry[1]:
                 raise ValueError(f"`skip_steps`: the range {list(entry)} ends before it starts")
         return self
+
+    @property
+    def has_pairs(self) -> bool:
+        return any(self.sources[name].chosen for name in (*self.training_sources(), *self.validation, *self.test))
 
     @property
     def isolates(self) -> bool:

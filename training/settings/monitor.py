@@ -2,12 +2,29 @@
 
 from typing import Self
 
-from pydantic import model_validator
+from pydantic import Field, field_validator, model_validator
 
-from training.settings.base import Count, Section
+from training.settings.base import Count, Name, Section
+from training.settings.model import file_of
 
 PROFILED_STEPS = {"wait": 1, "warmup": 2, "active": 3}
 FLOP_COUNTER_WARMUP_STEPS = 3
+
+
+class Probe(Section):
+    """A measurement of your own."""
+
+    function: str
+    """As `my/probes.py:entropy`. It is given the model and a batch, and returns a number or a dict of numbers."""
+    every_steps: Count = 100
+    """It is called before each step that is a multiple of this."""
+
+    @field_validator("function")
+    @classmethod
+    def _points_into_a_file(cls, function: str) -> str:
+        if not file_of(function):
+            raise ValueError("write it as FILE.py:FUNCTION, such as my/probes.py:entropy")
+        return function
 
 
 class Monitor(Section):
@@ -17,6 +34,8 @@ class Monitor(Section):
     """Record the norms of each parameter and its gradient, before clipping, at each multiple of this step."""
     experts_every_steps: Count | None = 10
     """For a mixture of experts: record the balancing loss and the load on one micro-batch at each multiple of this."""
+    probes: dict[Name, Probe] = Field(default={})
+    """By name. Their numbers go to `probes.csv`. Adding or editing one changes no weight and makes nothing stale."""
     profiler: bool = False
     """Write a torch profiler trace per rank of steps 4 to 6."""
     flop_counter: bool = False

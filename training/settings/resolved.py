@@ -7,6 +7,7 @@ from pydantic import BaseModel, ConfigDict
 
 from training.settings.data import Data
 from training.settings.model import Model, Peft
+from training.settings.objective import Objective
 from training.settings.optimizer import Optimizer
 from training.settings.run import Settings
 from training.settings.train import Precision, Train
@@ -36,31 +37,35 @@ class EngineSpec(BaseModel):
     model: Model
     peft: Peft | None = None
     train: Train
+    objective: Objective = Objective()
     optimizer: Optimizer
     seed: int
     sequence_length: int
     isolate_documents: bool = False
+    has_pairs: bool = False
     tokenizer: str
     """A local folder."""
     pretrained: str | None = None
     """A local folder. It wins over `model.architecture` and `model.pretrained`."""
+    teacher: str | None = None
+    """A local folder."""
     devices_per_node: int = 1
 
     @classmethod
-    def of(
-        cls, settings: Settings, model: Model, optimizer: Optimizer, tokenizer: Path, pretrained: Path | None
-    ) -> Self:
-        """`model` and `optimizer` are the settings' own, with their references resolved."""
+    def of(cls, settings: Settings, tokenizer: Path, pretrained: Path | None, teacher: Path | None) -> Self:
         return cls(
-            model=model,
+            model=settings.model,
             peft=settings.peft,
             train=settings.train,
-            optimizer=optimizer,
+            objective=settings.objective,
+            optimizer=settings.optimizer,
             seed=settings.seed,
             sequence_length=settings.data.sequence_length,
             isolate_documents=settings.data.isolates,
+            has_pairs=settings.data.has_pairs,
             tokenizer=str(tokenizer),
             pretrained=str(pretrained) if pretrained else None,
+            teacher=str(teacher) if teacher else None,
             devices_per_node=settings.resources.ranks_per_node,
         )
 

@@ -12,6 +12,7 @@ from training.settings.evaluation import Evaluation
 from training.settings.halving import Halving
 from training.settings.model import Model, Peft
 from training.settings.monitor import Monitor
+from training.settings.objective import Objective
 from training.settings.optimizer import Optimizer
 from training.settings.resources import Resources
 from training.settings.rollback import Rollback
@@ -52,6 +53,8 @@ class Settings(Section):
     """Train an adapter instead of the model."""
     train: Train
     """Length, batch and numerics."""
+    objective: Objective = Objective()
+    """The loss."""
     optimizer: Optimizer = Optimizer()
     """The update rule."""
     schedule: Schedule = Schedule()
@@ -69,7 +72,7 @@ class Settings(Section):
     halving: Halving | None = None
     """Stop the worse runs of a sweep early. Default: off."""
     monitor: Monitor = Monitor()
-    """Norms, profiler and FLOP counter."""
+    """Norms, probes, profiler and FLOP counter."""
     tracking: Tracking = Tracking()
     """Weights & Biases."""
     upload: Upload | None = None
@@ -99,6 +102,21 @@ class Settings(Section):
                 "resources.min_nodes: needs train.determinism: exact, or the weights would depend on what was free"
             )
         return self
+
+    @model_validator(mode="after")
+    def _objective_fits_data(self) -> Self:
+        objective, has_pairs = self.objective, self.data.has_pairs
+        if objective.name == "dpo" and not has_pairs:
+            raise ValueError("objective.name: dpo needs preference pairs: give each source `chosen` and `rejected`")
+        if has_pairs and objective.name != "dpo" and not objective.user_file():
+            raise ValueError(f"objective.name: {objective.name} cannot learn from preference pairs; set it to dpo")
+        if has_pairs and self.train.context_parallel > 1:
+            raise ValueError("train.context_parallel: preference pairs cannot be split, as an answer is scored whole")
+        return self
+
+    def user_files(self) -> list[str]:
+        """The user's Python files that decide the weights."""
+        return [file for section in (self.model, self.objective, self.optimizer) if (file := section.user_file())]
 
     def busy_sizes(self, micro_batch_size: int = 1) -> list[int]:
         """The allowed numbers of nodes. Of an elastic run's, those whose ranks all get the same share of a step."""

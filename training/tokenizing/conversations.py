@@ -45,6 +45,16 @@ def read_conversation(
     return Conversation(before + turns, tools, list(map(_as_written, context + messages)))
 
 
+def without_common_turns(*answers: Conversation) -> list[Conversation]:
+    """The turns with which both answers of a pair begin are its prompt, and are not learned."""
+    turns = list(zip(*(answer.messages[:-1] for answer in answers), strict=False))
+    common = next((index for index, (one, other) in enumerate(turns) if one != other), len(turns))
+    return [
+        answer._replace(messages=[turn | {"weight": 0} for turn in answer.messages[:common]] + answer.messages[common:])
+        for answer in answers
+    ]
+
+
 def read_tools(tools: Any, *, is_table: bool = False) -> list[dict[str, Any]] | None:
     return [_tool(_without_nulls(tool) if is_table else tool) for tool in _listed(tools, "tools")] or None
 

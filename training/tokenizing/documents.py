@@ -11,7 +11,7 @@ from xxhash import xxh3_64_intdigest
 
 from training.errors import UserError
 from training.settings.data import Source
-from training.tokenizing.conversations import Conversation, read_conversation, read_tools
+from training.tokenizing.conversations import Conversation, read_conversation, read_tools, without_common_turns
 from training.tokenizing.fields import BadRecord, half_a_pair, lookup, optional, template_parts, too_large
 from training.tokenizing.formats import READERS, BrokenFile, parse_json_line
 from training.tokenizing.pieces import Extent
@@ -35,7 +35,14 @@ class Tokens(NamedTuple):
     learned: np.ndarray
 
 
-Content = str | Example | Conversation | Tokens
+class Pair(NamedTuple):
+    """Two answers, each with the prompt. They are stored as two documents, one after the other."""
+
+    chosen: Example | Conversation
+    rejected: Example | Conversation
+
+
+Content = str | Example | Conversation | Pair | Tokens
 
 
 class Document(NamedTuple):
@@ -47,6 +54,8 @@ class Document(NamedTuple):
     def plain_text(self) -> str:
         if isinstance(self.content, str):
             return self.content
+        if isinstance(self.content, Pair):
+            return "\n".join(self._replace(content=answer).plain_text() for answer in self.content)
         if isinstance(self.content, Example):
             return "".join(literal + value for literal, value in self.content.prompt + self.content.completion)
         assert isinstance(self.content, Conversation)
@@ -111,19 +120,42 @@ def _content(record: Any, source: Source, counts: Counter[str], *, is_table: boo
         return _tokens(record)
     if not source.supervised:
         return _text(record, source.text)
+    if source.chosen:
+        return _pair(record, source, counts, is_table)
+    return _answer(record, source, source.completion, counts, is_table)
+
+
+def _answer(
+    record: Any, source: Source, completion: str | None, counts: Counter[str], is_table: bool
+) -> Example | Conversation | None:
     if source.messages is not None:
         context, messages = None, lookup(record, source.messages)
     else:
-        context, messages = (_whole_field(record, template) for template in (source.prompt, source.completion))
+        context, messages = (_whole_field(record, template) for template in (source.prompt, completion))
         if not isinstance(context, list) and not isinstance(messages, list):
             counts["messages_as_text"] += isinstance(messages, str) and bool(_MESSAGES_AS_TEXT.match(messages))
-            return _example(record, source.prompt or "", source.completion or "")
-        if context is None or messages is None:
-            raise BadRecord("where one of `prompt` and `completion` is a list of messages, each must be just '{FIELD}'")
+            return _example(record, source.prompt or "", completion or "")
+        if (context is None and source.prompt is not None) or messages is None:
+            key = "the answers" if source.chosen else "`completion`"
+            raise BadRecord(f"where one of `prompt` and {key} is a list of messages, each must be just '{{FIELD}}'")
         context = [{"role": "user", "content": context}] if isinstance(context, str) else context
         messages = [{"role": "assistant", "content": messages}] if isinstance(messages, str) else messages
+        if source.chosen and context and all(each in messages[:-1] for each in context):
+            context = None  # many sets of pairs repeat the prompt within each answer
     counts["unread_system_fields"] += bool(record.get("system"))
     return read_conversation(messages, _tools(record, source, counts, is_table), context=context, is_table=is_table)
+
+
+def _pair(record: Any, source: Source, counts: Counter[str], is_table: bool) -> Pair | None:
+    chosen = _answer(record, source, source.chosen, counts, is_table)
+    rejected = _answer(record, source, source.rejected, Counter(), is_table)
+    if chosen is None or rejected is None:
+        return None
+    if type(chosen) is not type(rejected):
+        raise BadRecord("`chosen` and `rejected` must both be text, or both be lists of messages")
+    if isinstance(chosen, Conversation) and isinstance(rejected, Conversation):
+        return Pair(*without_common_turns(chosen, rejected))
+    return Pair(chosen, rejected)
 
 
 def _tools(record: Any, source: Source, counts: Counter[str], is_table: bool) -> list[dict[str, Any]] | None:
@@ -172,12 +204,18 @@ def _document(content: Content, number: int, source: Source) -> Document:
         elif isinstance(content, Tokens):
             data = content.ids.astype("<u4").tobytes()
         else:
-            data = _CANONICAL.encode(content.as_written if isinstance(content, Conversation) else content).encode()
+            data = _CANONICAL.encode(_as_written(content)).encode()
     except UnicodeEncodeError as error:
         raise half_a_pair(error.object[error.start]) from None
     if len(data) > source.max_document_bytes:
         raise too_large(source)
     return Document(content, xxh3_64_intdigest(data), len(data), number)
+
+
+def _as_written(content: Content) -> Any:
+    if isinstance(content, Pair):
+        return list(map(_as_written, content))
+    return content.as_written if isinstance(content, Conversation) else content
 
 
 def _text(record: Any, field: str) -> str | None:

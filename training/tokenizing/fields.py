@@ -62,7 +62,8 @@ def fields_used(source: Source) -> list[str]:
     """Those that a record must have."""
     if source.format == "tokens":
         return ["input_ids"]
-    parts = template_parts(source.prompt or "") + template_parts(source.completion or "")
+    templates = (source.prompt, source.completion, source.chosen, source.rejected)
+    parts = [part for template in templates for part in template_parts(template or "")]
     return [field for _, field in parts if field] or [source.messages or source.text]
 
 

@@ -13,7 +13,7 @@ from training.errors import notify
 from training.settings.data import Source
 from training.store.entries import committing, is_whole
 from training.store.files import write_json
-from training.tokenizing.documents import Document, RawRecord, Tokens, documents_of, read_records, reject
+from training.tokenizing.documents import Document, Pair, RawRecord, Tokens, documents_of, read_records, reject
 from training.tokenizing.engines import EnginesDisagree, FastEngine, ReferenceEngine, fast_engine
 from training.tokenizing.fields import BadRecord
 from training.tokenizing.pieces import CHAT_VERSION, SUMMARY, Extent, Piece
@@ -116,13 +116,16 @@ class PieceTokenizer:
     def _answers(self, batch: list[Document], extent: Extent, source: Source, counts: Counter[str]) -> Tokenized | None:
         examples, hashes = [], []
         for document in batch:
+            answers = document.content if isinstance(document.content, Pair) else [document.content]
             try:
-                marked = self.supervised.mark(document.content, source, counts)
+                marked = [each for answer in answers for each in self.supervised.mark(answer, source, counts)]
+                if source.chosen and len(marked) != 2:
+                    raise BadRecord("one of its two answers has nothing to learn")
             except BadRecord as problem:
                 reject(problem, extent, document.number, source, counts)
             else:
                 examples += marked
-                hashes += [document.hash] * len(marked)  # so a holdout takes all turns of a conversation or none
+                hashes += [document.hash] * len(marked)  # so a holdout takes all examples of a record or none
         if not examples:
             return None
         return Tokenized(*self.supervised.encode(examples), hashes, list(map(self.supervised.learned_bytes, examples)))

@@ -1,0 +1,59 @@
+"""How a step's batch is dealt out to the ranks.
+
+A share is what one rank computes in one round: a micro-batch or, with context parallelism, a slice of its rows' tokens.
+Share s goes to rank s mod ranks, so the shares are added in the same order on any number of ranks.
+"""
+
+import torch
+import torch.distributed as dist
+
+from training.batches.samples import MicroBatch
+from training.engine.backends import warn_once
+from training.engine.transforms import compiled_length
+from training.errors import UserError
+from training.model.fp8 import fp8_length
+from training.model.inputs import Inputs, idle_inputs, to_device
+from training.settings.resolved import Backends, EngineSpec
+
+
+class Rounds:
+    def __init__(self, spec: EngineSpec, backends: Backends) -> None:
+        self._spec, self._backends, self._slices = spec, backends, spec.train.context_parallel
+        self._rank, self._ranks = dist.get_rank(), dist.get_world_size()
+        self._check()
+        self._split_over = dist.new_subgroups(self._slices)[0] if self._slices > 1 else None
+
+    def shares(self, step: int) -> int:
+        return self._spec.train.batch_size_at(step) // self._backends.micro_batch_size * self._slices
+
+    def micro_batches(self, step: int) -> list[tuple[int, int]]:
+        rows = self._backends.micro_batch_size
+        return [(share // self._slices * rows, rows) for share in range(self._rank, self.shares(step), self._ranks)]
+
+    def inputs(self, batch: MicroBatch | None, device: torch.device) -> Inputs:
+        """This rank's share of its micro-batch. Without one it idles, but joins the others' collectives."""
+        if batch is not None:
+            return to_device(batch, device, self._padded_length(*batch.input_ids.shape), self._split_over)
+        rows, length = self._backends.micro_batch_size * (1 + self._spec.has_pairs), self._spec.sequence_length
+        rows, length = (rows, length) if self._backends.compile else (1, 2)
+        return idle_inputs(device, rows, self._padded_length(rows, length) // self._slices)
+
+    def _padded_length(self, rows: int, length: int) -> int:
+        if self._backends.compile:
+            length = compiled_length(length, self._spec.sequence_length)
+        length = -(-length // self._slices)
+        return self._slices * (fp8_length(rows, length) if self._spec.train.fp8 else length)
+
+    def _check(self) -> None:
+        if self._ranks % self._slices:
+            raise UserError(f"train.context_parallel: {self._ranks} rank(s) are no multiple of {self._slices}")
+        rows, size = min(self._spec.train.batch_sizes), self._backends.micro_batch_size
+        shares = rows // size * self._slices
+        split = (
+            f"train.global_batch_size {rows} with micro_batch_size {size} gives {rows // size} micro-batches"
+            f"{f' of {self._slices} slices' if self._slices > 1 else ''} for {self._ranks} ranks"
+        )
+        if shares < self._ranks:
+            raise UserError(f"{split}, so some would never get work. Use fewer devices or smaller micro-batches")
+        if idle := -shares % self._ranks:
+            warn_once(f"{split}, so {idle} of them idle in the last round of each step")
