@@ -102,7 +102,7 @@ def saving() -> None:
             began = time.perf_counter()
             batch, flag = trainer.feed.take(step), trainer.flag()
             entered = time.perf_counter()
-            result = trainer.engine.step(step, batch.micro_batches, batch.supervised_tokens, 1e-3, flag.__int__)
+            result = trainer.engine.step(step, batch.micro_batches, batch.terms, 1e-3, flag.__int__)
             left = time.perf_counter()
             asked = dataclasses.replace(result, flag=Flag.SAVE if spec is large else Flag.NONE)
             trainer.after_step(step, 1e-3, batch, asked)

@@ -19,9 +19,9 @@ STEPS, CLIP, EPS = 3, 0.5, 1e-4  # a large eps keeps Adam from blowing up the ro
 def first_step(spec):
     engine = tiny.start(spec)
     batch = tiny.global_batch(1, isolated=spec.isolate_documents)
-    evaluated = engine.loss_sum(batch if dist.get_rank() == 0 else None)
+    evaluated = engine.sums(batch if dist.get_rank() == 0 else None)["loss"]
     result, gradients = tiny.step_with_gradients(engine, 1)
-    return {"evaluated": evaluated, "result": result, "gradients": gradients, "fused": engine._objective.transform}
+    return {"evaluated": evaluated, "result": result, "gradients": gradients, "fused": engine._root.transform}
 
 
 def first_steps(specs):
@@ -36,7 +36,7 @@ def train_with_each_strategy(tokenizer, folder):
         engine, results = tiny.start(spec), []
         for step in range(STEPS):
             results.append(tiny.take_step(engine, step, flag=partial(int, 3 * (dist.get_rank() == step))))
-            engine.loss_sum(None)
+            engine.sums(None)["loss"]
         shard = engine.weights()["model.norm.weight"].to_local()
         outcomes[sharding] = results, tiny.whole(engine.weights()), len(shard), engine.norms()
     return outcomes

@@ -20,7 +20,7 @@ def spec_of(tokenizer, **train):
 def train(spec, steps=8):
     engine, batch = tiny.start(spec), tiny.global_batch(0, length=13)
     losses = [tiny.take_step(engine, step, batch).loss for step in range(steps)]
-    return losses, engine.loss_sum(batch), tiny.whole(engine.weights())
+    return losses, engine.sums(batch)["loss"], tiny.whole(engine.weights())
 
 
 def with_and_without(tokenizer):

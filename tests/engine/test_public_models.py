@@ -16,7 +16,7 @@ TEXT = "The river rises in the hills to the north, and flows through three towns
 @torch.no_grad()
 def ours_and_plain(spec, batch):
     model = AutoModelForCausalLM.from_pretrained(spec.pretrained, dtype=torch.float32)
-    return tiny.start(spec).loss_sum(batch), tiny.plain_loss_sum(model, batch).item()
+    return tiny.start(spec).sums(batch)["loss"], tiny.plain_loss_sum(model, batch).item()
 
 
 @pytest.mark.hub

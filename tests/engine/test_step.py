@@ -81,7 +81,7 @@ def losses_under_dropout(tokenizer):
     engine, batch = tiny.start(tiny.make_spec(tokenizer, "gpt2")), tiny.global_batch(0)
     other = tiny.start(tiny.make_spec(tokenizer, "gpt2", seed=8))
     assert tiny.digest(engine.weights()) != tiny.digest(other.weights())
-    assert engine.loss_sum(batch) == engine.loss_sum(batch)
+    assert engine.sums(batch)["loss"] == engine.sums(batch)["loss"]
     return [tiny.take_step(engine, step, batch, lr=0.0).loss for step in (1, 2, 1)]
 
 

@@ -1,6 +1,7 @@
 """Tiny models, made-up batches and a plain reference, for the tests of the model, the optimizers and the engine."""
 
 import hashlib
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -86,10 +87,15 @@ def global_batch(step, rows=8, length=LENGTH, *, isolated=False):
     return MicroBatch(input_ids=tokens[:, :-1].copy(), targets=targets, position_ids=positions)
 
 
+def paired(batch):
+    """With made-up references, near what an untrained model gives."""
+    reference = (batch.targets != -100).sum(axis=1) * -np.log(VOCABULARY)
+    return replace(batch, is_paired=True, reference=reference.astype(np.float32))
+
+
 def rows_of(batch, first, rows):
-    part = slice(first, first + rows)
-    positions = None if batch.position_ids is None else batch.position_ids[part]
-    return MicroBatch(input_ids=batch.input_ids[part], targets=batch.targets[part], position_ids=positions)
+    part = slice(first * (1 + batch.is_paired), (first + rows) * (1 + batch.is_paired))
+    return replace(batch, **{name: value[part] for name, value in vars(batch).items() if isinstance(value, np.ndarray)})
 
 
 def supervised(batch):
@@ -99,10 +105,12 @@ def supervised(batch):
 def take_step(engine, step, batch=None, lr=LR, **options):
     spec = engine.spec
     batch = batch or global_batch(
-        step, spec.train.global_batch_size, spec.sequence_length, isolated=spec.isolate_documents
+        step, spec.train.batch_size_at(step), spec.sequence_length, isolated=spec.isolate_documents
     )
-    parts = [rows_of(batch, *part) for part in engine.micro_batches()]
-    return engine.step(step, parts, supervised(batch), lr, **options)
+    if spec.has_pairs and not batch.is_paired:
+        batch = paired(global_batch(step, 2 * len(batch.targets), spec.sequence_length))
+    parts = [rows_of(batch, *part) for part in engine.micro_batches(step)]
+    return engine.step(step, parts, batch.terms, lr, **options)
 
 
 def step_with_gradients(engine, step, **options):

@@ -25,7 +25,7 @@ def train_with_a_restart(spec, folder):
     tiny.save(engine, folder)
     engine = tiny.resume(spec, folder)
     tiny.take_step(engine, 1, lr=0.5)
-    return initial, tiny.whole(engine.weights()), list(engine.optimizer_state()), engine._objective.transform
+    return initial, tiny.whole(engine.weights()), list(engine.optimizer_state()), engine._root.transform
 
 
 @pytest.mark.parametrize("shifted", [False, True])

@@ -37,7 +37,7 @@ if importlib.util.find_spec("bitsandbytes"):
 
 def train(spec, folder):
     engine = tiny.start(spec)
-    initial, first_loss = tiny.whole(dict(engine.module.named_parameters())), engine.loss_sum(BATCH)
+    initial, first_loss = tiny.whole(dict(engine.module.named_parameters())), engine.sums(BATCH)["loss"]
     for step in range(4):
         tiny.take_step(engine, step, BATCH)
     tiny.save(engine, folder)
@@ -46,7 +46,7 @@ def train(spec, folder):
         "final": tiny.whole(dict(engine.module.named_parameters())),
         "weights": tiny.whole(engine.weights()),
         "state": tiny.whole(engine.optimizer_state()),
-        "losses": (first_loss, engine.loss_sum(BATCH)),
+        "losses": (first_loss, engine.sums(BATCH)["loss"]),
         "counts": (engine.parameter_count, engine.trainable_count),
     }
     both = (engine, tiny.resume(spec, folder))

@@ -25,8 +25,6 @@ class References:
         self._known: dict[str, list[float]] = {}
         self._files: list[str] = []
         self._unsaved: dict[str, list[float]] = {}
-
-    def read(self) -> None:
         for file in sorted(self.folder.glob("pairs-*.json")):
             if content := read_checked_json(file):
                 self._known |= content
@@ -44,7 +42,7 @@ class References:
         self._known[key] = log_probs
         if saves:
             self._unsaved[key] = log_probs
-        if len(self._unsaved) == PAIRS_PER_FILE:
+        if len(self._unsaved) >= PAIRS_PER_FILE:
             self.save()
 
     def save(self) -> None:
@@ -53,13 +51,13 @@ class References:
             write_checked_json(self.folder / self._files[-1], self._unsaved)
             self._unsaved = {}
 
-    def covers(self, demand: str) -> bool:
-        """Spares a resume from reading all its pairs to learn that none is missing."""
+    def covers(self, demand: str, step: int) -> bool:
+        """Whether all pairs after this step are there. It spares a resume from reading them to find out."""
         noted = read_checked_json(self.folder / f"covered-{demand}.json")
-        return noted is not None and set(noted["files"]) <= set(self._files)
+        return noted is not None and noted["after"] <= step and set(noted["files"]) <= set(self._files)
 
-    def note_covered(self, demand: str) -> None:
-        write_checked_json(self.folder / f"covered-{demand}.json", {"files": self._files})
+    def note_covered(self, demand: str, step: int) -> None:
+        write_checked_json(self.folder / f"covered-{demand}.json", {"after": step, "files": self._files})
 
 
 def _keys(batch: MicroBatch) -> list[str]:

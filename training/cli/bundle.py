@@ -73,7 +73,8 @@ def _fill(folder: Path, planner: Planner) -> None:
 
     inputs = Inputs(planner.experiment, planner.store)
     task_files = [found for run in planner.experiment.runs.values() if (found := inputs.task_files(run))]
-    for path in {*map(Path, planner.snapshot.user_digests), *(file for found in task_files for file in found.files)}:
+    own_code = [path for found in planner.snapshot.user_files.values() for path in found.content]
+    for path in {*own_code, *(file for found in task_files for file in found.files)}:
         if (name := os.path.relpath(path)).startswith(".."):
             notify(f"warning: {path} lies outside the working folder and is not packed")
         else:

@@ -50,7 +50,8 @@ def _garbage(planner: Planner, *, forget_missing: bool) -> list[Path]:
             raise UserError(f"it is not known what the live job in {job.folder} needs; stop it, or wait for its end")
         plan_folder = (store.root / job.submission["run_file"]).parents[1]
         inputs = [entry for source in spec.data.sources.values() for entry in source.entries]
-        inputs += filter(None, (spec.engine.tokenizer, spec.engine.pretrained))
+        inputs += filter(None, (spec.engine.tokenizer, spec.engine.pretrained, spec.engine.teacher))
+        inputs += [str(spec.references)] if spec.references else []
         used.update((store.root / "code" / spec.code.name, plan_folder))
         # The job's folder may reach the store by another path than this one does.
         used.update(store.root.joinpath(*Path(entry).parts[-3:]) for entry in (str(spec.check), *inputs))

@@ -39,8 +39,8 @@ def _show_step(planner: Planner, spec: RunSpec, step: int | None, *, with_docume
     if not way.start < step <= way.steps:
         raise UserError(f"--step: run {spec.name} has steps {way.start + 1} to {way.steps}")
     batch = Feed(spec).read(step)
-    number, tokens = batch_number(way, step), batch.supervised_tokens
-    print(f"Run {spec.name}, step {step} (batch {number}): {tokens:,} supervised tokens\n")
+    number, unit = batch_number(way, step), "pairs" if spec.engine.has_pairs else "supervised tokens"
+    print(f"Run {spec.name}, step {step} (batch {number}): {batch.terms:,} {unit}\n")
     if with_documents:
         _show_rows(planner, spec, step, None)
     else:

@@ -14,26 +14,25 @@ from torch import Tensor
 from training.batches.references import References
 from training.batches.samples import MicroBatch
 from training.engine.average import Average
-from training.engine.rounds import Rounds
-from training.engine.teacher import ShardedTeacher
 from training.engine.flops import flops_per_token
 from training.engine.initial_weights import fill_initial_weights
 from training.engine.norms import measure_norms
 from training.engine.process import configure_process, keep_freed_memory
+from training.engine.rounds import Rounds
 from training.engine.sharding import Sharding
-from training.engine.transforms import compiled_length, compiled_loss_kernel, transform_block
-from training.errors import UserError
+from training.engine.teacher import ShardedTeacher
+from training.engine.transforms import compiled_loss_kernel, transform_block
 from training.model.attention import stock_implementation, use_mask_free_attention
 from training.model.build import build_model, build_skeleton, derive_seed, embedding_rows
 from training.model.checks import check_model
 from training.model.config import is_user_model
-from training.model.fp8 import fp8_length, use_fp8
-from training.model.inputs import Inputs, idle_inputs, to_device
+from training.model.fp8 import use_fp8
+from training.model.inputs import idle_inputs, to_device
 from training.model.loss_kernels import Kernel, flash_kernel, log_softmax_kernel, softmax_kernel
 from training.model.objectives import build_objective
-from training.model.with_loss import ModelWithLoss
 from training.model.precision import COMPUTE_DTYPE
 from training.model.structure import blocks_of, count_parameters, saved_weights, trainable
+from training.model.with_loss import ModelWithLoss
 from training.optim.gradient_norm import order_free_norm, plain_norm
 from training.optim.loss_scaler import LossScaler
 from training.optim.sharded import ShardedOptimizer, StoredTensors, local
@@ -152,7 +151,9 @@ class Engine:
 
     def row_log_probs(self, batch: MicroBatch | None) -> list[float]:
         with self._looking():
-            return self._root.row_log_probs(idle_inputs(self.device) if batch is None else to_device(batch, self.device))
+            return self._root.row_log_probs(
+                idle_inputs(self.device) if batch is None else to_device(batch, self.device)
+            )
 
     def look(self, seed: int, work: Callable[[], Any]) -> Any:
         """Does some work with `module`, which can be called meanwhile, in eval mode and without gradients."""

@@ -6,13 +6,15 @@ from typing import Any
 
 import torch
 
-from training.evaluation.loss import evaluate_loss
+from training.evaluation.loss import evaluate_loss, evaluated_pairs, with_average
 from training.evaluation.tasks import generate_samples, score_tasks
+from training.fingerprint import fingerprint
 from training.run.spec import RunSpec, Split
 from training.store.attempts import setup_of
 from training.store.backends import read_backends
 from training.store.checkpoints import Checkpoint
-from training.unsharded.model import load_model, loss_sum
+from training.unsharded.model import load_model
+from training.unsharded.scorer import Scorer
 from training.unsharded.weights import StoredWeights
 
 
@@ -25,11 +27,25 @@ def evaluate_checkpoint(
     backends = read_backends(checkpoint.lineage, trained_on) or _presumed_backends(spec, trained_on)
     torch.set_num_threads(backends["cpu_threads"])
     devices = [torch.device("cuda", index) for index in range(gpus)] or [torch.device("cpu")]
-    model = load_model(spec.engine, weights, devices, backends["precision"], checkpoint.results)
-    outcome = partial or evaluate_loss(
-        spec, split, lambda batch: loss_sum(model, batch, backends["precision"]) if batch else 0.0
-    )
-    assert outcome is not None
+    precision = backends["precision"]
+
+    def load(stored: StoredWeights) -> Any:
+        return load_model(spec.engine, stored, devices, precision, checkpoint.results)
+
+    if outcome := partial:
+        model = load(weights)
+    else:
+        scorer = Scorer(spec.engine, devices, precision, checkpoint.results)
+        if spec.references:
+            device = torch.cuda.get_device_name(0) if gpus else backends["cpu_threads"]
+            scorer.provide_references(spec.references / fingerprint(precision, device), evaluated_pairs(spec, split))
+        # First, so that only one model is held at a time.
+        averaged = spec.engine.train.ema and evaluate_loss(
+            spec, split, scorer.sums_of(load(StoredWeights(checkpoint, averaged=True)))
+        )
+        outcome = evaluate_loss(spec, split, scorer.sums_of(model := load(weights)))
+        assert outcome is not None
+        outcome = with_average(outcome, averaged) if averaged else outcome
     settings, tokenizer = spec.settings.evaluation, Path(spec.engine.tokenizer)
     if split == "validation" and settings.generation and "samples" not in outcome:
         yield outcome | {"lacks": "samples"}

@@ -1,7 +1,6 @@
 """Writes trained weights as a folder that transformers or peft loads."""
 
 import hashlib
-import shutil
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +18,7 @@ from training.model.vocabulary import read_vocabulary
 from training.settings.resolved import EngineSpec
 from training.store.files import write_json
 from training.unsharded.model import Weights, blank_model, restore
+from training.user_files import UserFiles
 
 
 def export_model(spec: EngineSpec, weights: Weights, out: Path, *, merge_adapter: bool) -> None:
@@ -63,8 +63,11 @@ def _export_adapter(spec: EngineSpec, model: Any, out: Path) -> None:
 
 def _export_user_model(spec: EngineSpec, model: nn.Module, out: Path) -> None:
     file, _, name = str(spec.model.architecture).rpartition(":")
-    shutil.copyfile(file, out / Path(file).name)
-    write_json(out / "model.json", {"class": f"{Path(file).name}:{name}", "arguments": user_arguments(spec)})
+    copies = UserFiles(file).copies()
+    for place, content in copies.items():
+        (out / place).parent.mkdir(parents=True, exist_ok=True)
+        (out / place).write_bytes(content)
+    write_json(out / "model.json", {"class": f"{next(iter(copies))}:{name}", "arguments": user_arguments(spec)})
     save_safetensors(model, str(out / "model.safetensors"))
 
 

@@ -23,7 +23,9 @@ def sketch_engine(settings: Settings, store: Store, scratch: Path) -> EngineSpec
         words = pretrained
     else:  # the model's own settings give the embedding's size
         words = _blank_tokenizer(scratch, 1)
-    return EngineSpec.of(settings, model, settings.optimizer, words, pretrained)
+    name, revision = settings.objective.teacher, settings.objective.teacher_revision
+    teacher = _small_files(store, "objective.teacher", name, revision) if name else None
+    return EngineSpec.of(settings, words, pretrained, teacher)
 
 
 def _blank_tokenizer(scratch: Path, size: int) -> Path:

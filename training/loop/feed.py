@@ -14,7 +14,8 @@ from training.run.spec import RunSpec
 @dataclass(frozen=True)
 class Batch:
     micro_batches: list[MicroBatch]
-    supervised_tokens: int
+    terms: int
+    """What the loss is averaged over: the supervised tokens of all ranks, or their pairs."""
     tokens: int
     positions: dict[str, int]
     """Samples taken from each source once this batch is done."""

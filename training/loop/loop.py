@@ -27,6 +27,6 @@ def train(engine: Engine, feed: Feed, way: Trajectory, steps_done: int, observer
     for step in range(steps_done + 1, way.steps + 1):
         batch, lr = feed.take(step), learning_rate(way, step)
         with observer.watching(step, batch) as before_update:
-            result = engine.step(step, batch.micro_batches, batch.supervised_tokens, lr, observer.flag, before_update)
+            result = engine.step(step, batch.micro_batches, batch.terms, lr, observer.flag, before_update)
         if not observer.after_step(step, lr, batch, result):
             break

@@ -15,6 +15,7 @@ from training.engine.between_ranks import from_first_rank
 from training.engine.engine import Engine
 from training.engine.hardware import Hardware
 from training.engine.stored_shapes import shapes_and_types
+from training.model.structure import AVERAGED
 from training.optim.sharded import local
 from training.run.spec import RunSpec
 from training.settings.resolved import Backends
@@ -30,12 +31,24 @@ def build_engine(
     backends = resolve_backends(spec.engine, hardware, Backends.model_validate(stored) if stored else None)
     engine = Engine(spec.engine, backends, device, resuming=checkpoint is not None, scratch=scratch)
     if checkpoint:
-        dcp.load(engine.weights(), checkpoint_id=checkpoint.folder / "weights")
+        _load_weights(engine, checkpoint.folder / "weights")
         optimizer = checkpoint.folder / "optimizer"
         if (optimizer / ".metadata").exists():  # an optimizer may have no state
             contents = shapes_and_types(dcp.FileSystemReader(optimizer))
             engine.load_optimizer_state(contents, lambda tensors: dcp.load(tensors, checkpoint_id=optimizer))
     return engine
+
+
+def _load_weights(engine: Engine, folder: Path) -> None:
+    """An average begins at the weights themselves if the run that this one goes on from kept none."""
+    weights, begun = engine.weights(), set[str]()
+    if engine.spec.train.ema:
+        begun = {name for name in weights if name.startswith(AVERAGED)} - set(
+            shapes_and_types(dcp.FileSystemReader(folder))
+        )
+    dcp.load({name: tensor for name, tensor in weights.items() if name not in begun}, checkpoint_id=folder)
+    for name in begun:
+        local(weights[name]).copy_(local(weights[name.removeprefix(AVERAGED)]))
 
 
 def write_tensors(tensors: dict[str, Tensor], folder: Path, group: Any) -> list[Path]:

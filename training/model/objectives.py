@@ -38,7 +38,9 @@ def dpo(predictions: Predictions, beta: float) -> Values:
 def distill(predictions: Predictions, temperature: float, weight: float) -> Values:
     def compare(chunk: Chunk) -> Values:
         assert chunk.teacher_logits is not None
-        student, teacher = ((logits / temperature).log_softmax(dim=1) for logits in (chunk.logits, chunk.teacher_logits))
+        student, teacher = (
+            (logits / temperature).log_softmax(dim=1) for logits in (chunk.logits, chunk.teacher_logits)
+        )
         return {"cross_entropy": token_losses(chunk), "kl": (teacher.exp() * (teacher - student)).sum(dim=1)}
 
     sums = {name: values.sum() for name, values in predictions.per_token(compare).items()}

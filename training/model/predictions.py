@@ -30,7 +30,9 @@ class Head(NamedTuple):
     transform: LogitTransform = LogitTransform()
 
     def logits(self, rows: Tensor) -> Tensor:
-        return self.transform((rows if self.weight is None else nn.functional.linear(rows, self.weight, self.bias)).float())
+        return self.transform(
+            (rows if self.weight is None else nn.functional.linear(rows, self.weight, self.bias)).float()
+        )
 
 
 class Chunk(NamedTuple):

@@ -50,7 +50,9 @@ def check_teacher(spec: EngineSpec) -> Any:
         check_model(teacher_spec(spec), model)
     stored = type(model.config)(**stored_values(str(spec.teacher))).get_text_config().vocab_size
     ours, theirs = (_token_ids(folder) for folder in (spec.tokenizer, str(spec.teacher)))
-    if model.config.get_text_config().vocab_size > stored or (theirs and not ours.items() <= theirs.items()):
+    if model.config.get_text_config().vocab_size > stored or (
+        theirs and len(ours) > 1 and not ours.items() <= theirs.items()  # `samerun plan` has a tokenizer of one word
+    ):
         raise UserError(
             f"objective.teacher: {spec.objective.teacher} has another tokenizer than this run, so its logits are about "
             f"other tokens. Set `tokenizer: {{pretrained: {spec.objective.teacher}}}`"

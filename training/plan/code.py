@@ -4,12 +4,13 @@ import hashlib
 import json
 from pathlib import Path
 
-from training.errors import UserError
-from training.fingerprint import fingerprint, source_digest
+from training.fingerprint import fingerprint
 from training.plan.numerics import VERSION_1_FILE, Code, code_name, file_digests, identify
+from training.settings.model import file_of
 from training.store.entries import committing, is_whole
 from training.store.files import read_checked_json, write_checked_json
 from training.store.store import Store
+from training.user_files import UserFiles
 
 ROOT: Path = Path(__file__).resolve().parents[2]
 # The workflow, profiles and environments: beside the packages in a checkout, inside `training` in a wheel.
@@ -28,14 +29,13 @@ class Snapshot:
 
     def __init__(self, store: Store, user_files: set[str]) -> None:
         self._content = read_source()
-        self._user_names, self.user_digests = {}, {}
-        for file in user_files:
-            if not Path(file).is_file():
-                raise UserError(f"{file}: there is no such file")
-            content = Path(file).read_bytes()
-            self.user_digests[file] = source_digest(content, file)
-            self._user_names[file] = f"user/{self.user_digests[file]}/{Path(file).name}"
-            self._content[self._user_names[file]] = content
+        self.user_files = {file: UserFiles(file) for file in user_files}
+        self._user_names = {}
+        for file, found in self.user_files.items():
+            main, *imported = found.digests.values()
+            folder, copies = f"user/{fingerprint(main, imported) if imported else main}", found.copies()
+            self._content |= {f"{folder}/{name}": content for name, content in copies.items()}
+            self._user_names[file] = f"{folder}/{next(iter(copies))}"
         self._hashes = {name: hashlib.sha256(content).hexdigest() for name, content in self._content.items()}
         self.folder = store.root / "code" / fingerprint(self._hashes)
         # Parsing the source takes half a second, so the snapshot keeps the outcome.
@@ -48,8 +48,17 @@ class Snapshot:
         """For what is cheap to make again, so that any edit may count."""
         return fingerprint({name: digest for name, digest in self._hashes.items() if name.startswith(packages)})
 
-    def reference(self, setting: str, file: str | None) -> str:
-        """A setting such as `my/net.py:Net`, pointing into the snapshot."""
+    def user_code(self, files: list[str]) -> tuple[Code, Code]:
+        """The digests of the files that the settings name, and of those that they import."""
+        found = {file: self.user_files[file] for file in files}
+        imported = {
+            each.name_of(path): each.digests[path] for each in found.values() for path in list(each.digests)[1:]
+        }
+        return {file: each.digests[each.main] for file, each in found.items()}, imported
+
+    def reference(self, setting: str) -> str:
+        """A setting such as `my/net.py:Net`, pointing into the snapshot. Any other stays as it is."""
+        file = file_of(setting)
         return setting.replace(file, str(self.folder / self._user_names[file]), 1) if file else setting
 
     def write(self) -> None:

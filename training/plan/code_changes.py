@@ -13,6 +13,7 @@ from training.store.files import names_in, read_checked_json, write_json
 from training.store.trajectory import Trajectory
 
 PROTECTED_DEVICE_SECONDS = 3600
+IMPORTED = "imported.json"
 REPLAY = "`samerun verify` replays a few steps with the new code and shows whether the bits still agree"
 
 
@@ -24,9 +25,13 @@ class Choice:
     adoption: dict[str, str] = field(default_factory=dict)
     """For the experiment's registration, so that `keep` need not stay in the settings."""
     notices: list[str] = field(default_factory=list)
+    imported: Code = field(default_factory=dict)
+    """For a lineage of the first release, which left imported files out of `code`: those files as first seen."""
 
     def write(self, files: dict[str, str]) -> None:
         """`files` are the digests of the present source, with which a later edit can be named."""
+        if self.imported:
+            write_json(self.lineage / IMPORTED, self.imported)
         if not self.adoption:
             for name, content in {"code.json": self.code, "source.json": files}.items():
                 if read_checked_json(self.lineage / name) != content:
@@ -40,9 +45,19 @@ class LineageChooser:
         self._adoptions, self._files = adoptions, files
 
     def choose(
-        self, run: str, family: Path, code: Code, policy: str, way_in: Callable[[Path, Code], Trajectory]
+        self,
+        run: str,
+        family: Path,
+        code: Code,
+        imported: Code,
+        policy: str,
+        way_in: Callable[[Path, Code], Trajectory],
     ) -> Choice:
         """Each run decides for itself, so that its neighbours in a sweep cannot move it."""
+        without_imports = family / fingerprint(code)[:10]
+        if imported and without_imports.exists() and read_checked_json(without_imports / IMPORTED) in (None, imported):
+            return Choice(without_imports, code, imported=imported)
+        code = code | imported
         current = Choice(family / fingerprint(code)[:10], code)
         others = [family / name for name in names_in(family) if "." not in name and name != current.lineage.name]
         if not others:

@@ -115,6 +115,7 @@ def _yardstick(run: PlannedRun) -> dict[str, Any]:
         "data.sequence_length": data.sequence_length,
         "data.batching": data.batching,
         "evaluation.samples": settings.evaluation.samples,
+        "objective": run.prepared.objective_identity,
     }
 
 

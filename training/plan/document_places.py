@@ -41,7 +41,7 @@ class DocumentPlaces:
 
     def of(self, row: Sample) -> list[str]:
         """Each of the row's documents, as its source, its file and its number there."""
-        return [place for span in row for place in self._of_span(span)]
+        return [place for span in (row[:1] if self._data.settings.has_pairs else row) for place in self._of_span(span)]
 
     def _of_span(self, span: Span) -> list[str]:
         shard, entry = span.shard, _entry(span)
@@ -55,7 +55,10 @@ class DocumentPlaces:
             return [f"source {name}: {_short(file)}, document {number}" for number in range(first, last + 1)]
         if entry not in self._places:
             self._places[entry] = self._search(name, entry)
-        copies = [(self._places[entry].get(each.hash), each.earlier_copies) for each in _stored_documents(span)]
+        answers = 1 + self._data.settings.has_pairs  # both answers of a pair have the record's hash
+        copies = [
+            (self._places[entry].get(each.hash), each.earlier_copies // answers) for each in _stored_documents(span)
+        ]
         return [
             f"source {name}: {places[min(earlier, len(places) - 1)] if places else 'no longer in its files'}"
             for places, earlier in copies

@@ -22,7 +22,7 @@ def training_identity(run: Prepared) -> dict[str, Any]:
         "train": settings.train.identity(without=(*LENGTHS, "batch_ramp", *rounding))
         | {"global_batch_size": settings.train.first_batch_size},
         "optimizer": settings.optimizer.identity(without=("lr",)),
-    }
+    } | run.objective_identity
 
 
 def _training_data_identity(run: Prepared) -> dict[str, Any]:

@@ -54,7 +54,7 @@ class Inputs:
         for settings in experiment.runs.values():
             for name, source in used_sources(settings).items():
                 paths.update(self._source_paths(name, source))
-            for located in filter(None, (self.model(settings), self.tokenizer(settings), self.task_files(settings))):
+            for located in filter(None, (*self.read_in_place(settings), self.task_files(settings))):
                 paths.update(located.files)
         if self._fetches:
             raise Undecided(list(self._fetches.values()))
@@ -91,6 +91,15 @@ class Inputs:
     def model(self, settings: Settings) -> Located | None:
         name, revision = settings.model.pretrained, settings.model.revision
         return self._locate("model.pretrained", name, revision, MODEL_FILES, OLD_MODEL_FILES) if name else None
+
+    def teacher(self, settings: Settings) -> Located | None:
+        """With its tokenizer, which the check compares with the run's."""
+        name, revision = settings.objective.teacher, settings.objective.teacher_revision
+        patterns = [*MODEL_FILES, "tokenizer.json", "vocab.json"]
+        return self._locate("objective.teacher", name, revision, patterns, OLD_MODEL_FILES) if name else None
+
+    def read_in_place(self, settings: Settings) -> list[Located]:
+        return list(filter(None, (self.model(settings), self.tokenizer(settings), self.teacher(settings))))
 
     def tokenizer(self, settings: Settings) -> Located | None:
         """None for one that is to be trained."""

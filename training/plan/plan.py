@@ -31,6 +31,7 @@ from training.results.restore import repairs
 from training.run.inventory import Inventory
 from training.run.spec import RunSpec
 from training.settings.experiment import Experiment
+from training.settings.model import file_of
 from training.settings.resources import Container
 from training.settings.run import Settings
 from training.store.evaluation_codes import note_evaluation_code
@@ -86,8 +87,9 @@ class Planner:
         self._input_files: list[str] = []
         self._containers: dict[str, Container | None] = {}
         self.store.require_known_format()
-        files = {section.user_file() for run in experiment.runs.values() for section in (run.model, run.optimizer)}
-        self.snapshot = Snapshot(self.store, set(filter(None, files)))
+        runs = experiment.runs.values()
+        probed = {file_of(probe.function) or "" for run in runs for probe in run.monitor.probes.values()}
+        self.snapshot = Snapshot(self.store, probed.union(*(run.user_files() for run in runs)))
         self.folder = self.store.root / "plans" / uuid.uuid4().hex[:20]
 
     def receipt(self, action: Action) -> Path:
@@ -112,7 +114,7 @@ class Planner:
         runs, comparisons = pause_runs(runs, decide_halvings(runs), set(only or runs))
         graph = Graph(runs, self.folder, self.launcher)
         entries = planner.preparer.entries | planner.inputs.downloads | {run.spec.check for run in runs.values()}
-        entries |= {run.rehearsal for run in runs.values() if run.rehearsal}
+        entries |= {entry for run in runs.values() for entry in (run.rehearsal, run.spec.references) if entry}
         corrections = find_corrections(runs, [self.store.root / file for file in self.member.registration.runs])
         plan = Plan([], True, runs, graph.specs(), entries, readings=planner.inputs.readings, corrections=corrections)
         if comparisons:

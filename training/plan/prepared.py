@@ -2,13 +2,13 @@
 
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from training.errors import UserError
 from training.fingerprint import fingerprint
 from training.plan.actions import Action
 from training.plan.code import Snapshot
-from training.plan.inputs import Inputs, used_sources
+from training.plan.inputs import Inputs, Located, used_sources
 from training.plan.numerics import Code, code_name
 from training.plan.tokens import PlannedSource, PlannedTokenizer, TokenPlanner
 from training.settings.resolved import DataSpec, EngineSpec
@@ -24,11 +24,20 @@ class Prepared:
     tokenizer: PlannedTokenizer
     model_identity: dict[str, Any]
     task_files_identity: Any
-    user_code: dict[str, str]
+    objective_identity: dict[str, Any]
+    """As part of a fingerprint. Empty for the plain cross-entropy."""
+    user_code: Code
+    imported_code: Code
+    """The local files that the user's code imports."""
     token_code: Code
 
     def source_identities(self, names: list[str]) -> dict[str, str]:
         return {name: self.sources[name].identity for name in names}
+
+
+class Check(NamedTuple):
+    action: Action
+    entry: Path
 
 
 class Preparer:
@@ -36,6 +45,7 @@ class Preparer:
         self._inputs, self._snapshot = inputs, snapshot
         self._tokens: dict[str, TokenPlanner] = {}
         self._checks: dict[Path, Action] = {}
+        self._data_checks: dict[str, Action] = {}
 
     @property
     def entries(self) -> set[Path]:
@@ -49,15 +59,18 @@ class Preparer:
         # Inherited as it is: trained on this run's own mixture, it would be another tokenizer.
         tokenizer = parent.tokenizer if parent else tokens.tokenizer(settings)
         sources = {name: tokens.source(settings, name, tokenizer) for name in used_sources(settings)}
-        pretrained = self._inputs.model(settings)
+        pretrained, teacher = self._inputs.model(settings), self._inputs.teacher(settings)
         model_identity = settings.model.identity(without=("pretrained", "revision")) | {
             "pretrained": self._inputs.identity(pretrained),
             "peft": settings.peft and settings.peft.identity(),
         }
-        user_files = filter(None, (settings.model.user_file(), settings.optimizer.user_file()))
+        objective = settings.objective.identity(without=("teacher_revision",)) | {
+            "teacher": self._inputs.identity(teacher)
+        }
+        user_code, imported_code = self._snapshot.user_code(settings.user_files())
         run = Prepared(
             settings=settings,
-            engine=self._engine(settings, tokenizer.folder, pretrained.folder if pretrained else None),
+            engine=self._engine(settings, tokenizer.folder, pretrained, teacher),
             data=DataSpec(
                 settings=settings.data,
                 sources={name: source.tokens for name, source in sources.items()},
@@ -69,53 +82,79 @@ class Preparer:
             tokenizer=tokenizer,
             model_identity=model_identity,
             task_files_identity=self._inputs.identity(self._inputs.task_files(settings)),
-            user_code={file: self._snapshot.user_digests[file] for file in user_files},
+            objective_identity={} if settings.objective.is_plain else {"objective": objective},
+            user_code=user_code,
+            imported_code=imported_code,
             token_code=token_code,
         )
         if parent:
             _require_same_model(run, parent)
         return run
 
-    def check(self, name: str, run: Prepared) -> Action:
-        """Runs that differ only in what studies usually vary, such as the seed and the rate, share it."""
+    def check(self, name: str, run: Prepared) -> Check:
+        """Runs on the same data share the action. If they differ only in seed, rate and the like, also the entry."""
         settings, tasks = run.settings, run.settings.evaluation.tasks
-        key = fingerprint(
+        data = [
             settings.data.identity(without=("sources", "skip_steps")),
             run.source_identities(list(run.sources)),
             run.tokenizer.identity,
+        ]
+        key = fingerprint(
+            *data,
             run.model_identity,
             settings.train.identity(),
             settings.optimizer.identity(without=("lr", "betas", "eps", "weight_decay")),
             [settings.evaluation.samples, tasks and tasks.names, run.task_files_identity],
-            run.user_code,
+            run.user_code | run.imported_code | run.objective_identity,
         )
         entry = self._inputs.store.entry("checks", key, self.check_code(run.token_code))
         if entry in self._checks:
-            return self._checks[entry]
-        arguments = {"settings": settings, "engine": run.engine, "data": run.data, "entry": entry}
-        needs = run.tokenizer.needs + [action for source in run.sources.values() for action in source.needs]
-        label = f"check data and model of {name}"
-        action = Action(
-            "check", f"{key}-{entry.name}", label, arguments, list(dict.fromkeys(needs)), settings.resources
-        )
-        return self._checks.setdefault(entry, action)
+            return Check(self._checks[entry], entry)
+        surroundings = settings.resources.model_dump(mode="json", include={"container", "setup"})
+        shared = fingerprint(data, settings.evaluation.samples, entry.name, surroundings)
+        if shared not in self._data_checks:
+            needs = run.tokenizer.needs + [action for source in run.sources.values() for action in source.needs]
+            arguments, needs = {"data": run.data, "runs": []}, list(dict.fromkeys(needs))
+            self._data_checks[shared] = Action("check", f"{key}-{entry.name}", "", arguments, needs, settings.resources)
+        action = self._checks[entry] = self._data_checks[shared]
+        runs = action.arguments["runs"]
+        if not self._inputs.store.holds(entry):
+            runs.append({"name": name, "settings": settings, "engine": run.engine, "entry": entry})
+            action.key = f"{key if len(runs) == 1 else fingerprint(action.key, key)}-{entry.name}"
+        others = f" and {len(runs) - 1} more" if len(runs) > 1 else ""
+        action.label = f"check data and model of {runs[0]['name'] if runs else name}{others}"
+        return Check(action, entry)
+
+    def probes(self, settings: Settings) -> dict[str, str]:
+        for name, probe in settings.monitor.probes.items():
+            file, _, function = probe.function.rpartition(":")
+            self._snapshot.user_files[file].require(function, f"monitor.probes.{name}.function")
+        return {name: self._snapshot.reference(probe.function) for name, probe in settings.monitor.probes.items()}
 
     def check_code(self, token_code: Code) -> str:
         return code_name(self._snapshot.codes["check"], token_code)
 
-    def _engine(self, settings: Settings, tokenizer: Path, pretrained: Path | None) -> EngineSpec:
-        model, optimizer = settings.model, settings.optimizer
-        architecture = model.architecture and self._snapshot.reference(model.architecture, model.user_file())
-        optimizer_name = self._snapshot.reference(optimizer.name, optimizer.user_file())
-        model = model.model_copy(update={"architecture": architecture})
-        optimizer = optimizer.model_copy(update={"name": optimizer_name})
-        return EngineSpec.of(settings, model, optimizer, tokenizer, pretrained)
+    def _engine(
+        self, settings: Settings, tokenizer: Path, pretrained: Located | None, teacher: Located | None
+    ) -> EngineSpec:
+        """The user's code is named by its place in the snapshot."""
+        spec = EngineSpec.of(settings, tokenizer, *(found.folder if found else None for found in (pretrained, teacher)))
+        for section, key in {"model": "architecture", "objective": "name", "optimizer": "name"}.items():
+            if (values := getattr(spec, section)).user_file():
+                moved = values.model_copy(update={key: self._snapshot.reference(getattr(values, key))})
+                spec = spec.model_copy(update={section: moved})
+        return spec
 
 
 def _require_work_for_all_ranks(settings: Settings) -> None:
     train, ranks = settings.train, settings.resources.ranks
     micro_batches = min(train.batch_sizes) // (1 if train.micro_batch_size == "auto" else train.micro_batch_size)
-    if ranks > micro_batches:
+    if ranks % train.context_parallel:
+        raise UserError(
+            f"train.context_parallel: is {train.context_parallel}, so the number of ranks must be a multiple of it, and "
+            f"it is {ranks}; change resources.nodes or resources.devices_per_node"
+        )
+    if ranks > micro_batches * train.context_parallel:
         raise UserError(
             f"resources: {ranks} ranks, but a step has only {micro_batches} micro-batches, so some would never get "
             "work; use fewer devices, a larger train.global_batch_size or a smaller train.micro_batch_size"
@@ -137,6 +176,12 @@ def _require_same_model(run: Prepared, parent: Prepared) -> None:
         raise UserError(f"from: the model's `{changed[0]}` must be that of the run that it goes on from")
     if takes_all and run.settings.optimizer.name != parent.settings.optimizer.name:
         raise UserError("from: `load: all` needs the same optimizer.name; use `load: weights`")
+    is_same_start = parent.settings.data.has_pairs and parent.settings.seed == run.settings.seed
+    if takes_all and run.settings.data.has_pairs and not is_same_start:
+        raise UserError(
+            "from: with `load: all`, a run on pairs keeps the other run's starting model as its reference, so that "
+            "one must be on pairs too, with the same seed. To make its result the reference, use `load: weights`"
+        )
     if not takes_all and parent.settings.peft and parent.settings.peft.method != "lora":
         raise UserError("from: `load: weights` needs a whole model, and only a LoRA adapter can be merged into one")
 

@@ -15,7 +15,7 @@ from training.plan.code_changes import Choice, LineageChooser
 from training.plan.identity import evaluation_keys, export_key, training_identity, upload_key
 from training.plan.inputs import Inputs, used_sources
 from training.plan.numerics import Code, code_name, token_code
-from training.plan.prepared import Prepared, Preparer, changed_sampling
+from training.plan.prepared import Check, Prepared, Preparer, changed_sampling
 from training.run.inventory import Inventory
 from training.run.spec import RunSpec, whole_model
 from training.settings.run import Origin, Settings
@@ -80,15 +80,15 @@ class RunPlanner:
                 tokens = parent.prepared.token_code if parent else self.snapshot.codes["tokens"]
                 run = self.preparer.prepare(settings, parent.prepared if parent else None, tokens)
                 check = self.preparer.check(name, run)
-                if settings.needs_counts and not self.inputs.store.holds(check.arguments["entry"]):
-                    uncounted[check] = None
+                if settings.needs_counts and not self.inputs.store.holds(check.entry):
+                    uncounted[check.action] = None
                 else:
                     planned[name] = self._place(name, run, check, parent)
         if uncounted:
             raise Undecided(list(uncounted))
         return planned
 
-    def _place(self, name: str, run: Prepared, check: Action, parent: PlannedRun | None) -> PlannedRun:
+    def _place(self, name: str, run: Prepared, check: Check, parent: PlannedRun | None) -> PlannedRun:
         settings, store = run.settings, self.inputs.store
         code = run.token_code | self.snapshot.codes["weights"] | run.user_code
         ancestors, start, origin_identity, engine_changes = [], 0, None, {}
@@ -103,20 +103,24 @@ class RunPlanner:
 
         def way_in(lineage: Path, its_code: Code) -> Trajectory:
             """A length in epochs follows from the lineage's own tokens."""
-            counted = check.arguments["entry"]
+            counted = check.entry
             if settings.needs_counts:
                 own = counted.with_name(self.preparer.check_code(token_code(its_code)))
                 counted = own if store.holds(own) else counted
             return _trajectory(settings, counted, lineage, start)
 
         family = store.root / "runs" / fingerprint(training_identity(run), origin_identity)
-        choice = self._chooser.choose(name, family, code, settings.on_code_change, way_in)
+        choice = self._chooser.choose(name, family, code, run.imported_code, settings.on_code_change, way_in)
         trajectory = way_in(choice.lineage, choice.code)
         if choice.adoption and (kept_tokens := token_code(choice.code)) and kept_tokens != run.token_code:
             run = self.preparer.prepare(settings, parent.prepared if parent else None, kept_tokens)
             check = self.preparer.check(name, run)
-        spec = self._spec(name, run, check.arguments["entry"], trajectory, ancestors, engine_changes)
-        planned = PlannedRun(spec, run, check, choice, store, self._rehearsal(spec), list(choice.notices))
+        spec = self._spec(name, run, check.entry, trajectory, ancestors, engine_changes)
+        if settings.data.has_pairs:
+            start_of = [run.model_identity, run.tokenizer.identity, settings.seed, origin_identity]
+            own = store.entry("references", fingerprint(start_of), code_name(choice.code))
+            spec = spec.model_copy(update={"references": parent.spec.references if parent and spec.takes_over else own})
+        planned = PlannedRun(spec, run, check.action, choice, store, self._rehearsal(spec), list(choice.notices))
         if run.token_code != self.snapshot.codes["tokens"]:
             _require_own_tokens(planned)
         if parent and spec.takes_over and (problem := changed_sampling(settings, parent.spec.settings)):
@@ -153,6 +157,7 @@ class RunPlanner:
             export_key=export_key(settings, keys.get("validation"), self.snapshot.names["export"]),
             check=checked,
             read_in_place=self._read_in_place(run),
+            probes=self.preparer.probes(settings),
             provenance=self._provenance(run, way),
             code=self.snapshot.folder,
             store=self.inputs.store.root,
@@ -177,12 +182,13 @@ class RunPlanner:
         prefixes = [prefix for source in run.data.sources.values() for prefix in source.megatron]
         paths = [prefix + suffix for prefix in prefixes for suffix in (".bin", ".idx")]
         paths += [path for source in run.data.sources.values() for path in source.in_place.values()]
-        for located in filter(None, (self.inputs.model(run.settings), self.inputs.tokenizer(run.settings))):
+        for located in self.inputs.read_in_place(run.settings):
             paths += map(str, located.files)
         return {path: self.inputs.stamps[path] for path in paths}
 
     def _provenance(self, run: Prepared, trajectory: Trajectory) -> dict[str, Any]:
         located = {"model": self.inputs.model(run.settings), "tokenizer": self.inputs.tokenizer(run.settings)}
+        located["objective.teacher"] = self.inputs.teacher(run.settings)
         for name, source in used_sources(run.settings).items():
             located[f"data.sources.{name}"] = self.inputs.dataset(name, source)
         names = self.snapshot.names
@@ -192,8 +198,9 @@ class RunPlanner:
                 "run": fingerprint(trajectory.lineage.parent.name, trajectory.name(trajectory.steps)),
                 "tokenizer": fingerprint(run.tokenizer.identity),
                 "model": fingerprint(run.model_identity),
+                **({"objective": fingerprint(run.objective_identity)} if run.objective_identity else {}),
                 "data": run.source_identities(list(run.sources)),
-                "code": code | run.user_code,
+                "code": code | run.user_code | run.imported_code,
             },
             "pins": {key: found.origin["commit"] for key, found in located.items() if found and found.origin},
             "git": self.git,

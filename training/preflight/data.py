@@ -1,6 +1,7 @@
 """The check stage: what a run will take from its data, and what is wrong with it, before a device is asked for."""
 
-from collections.abc import Callable, Iterator
+import math
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -24,37 +25,49 @@ BLOCK = 1 << 16
 SPLITS: tuple[Split, ...] = ("validation", "test")
 
 
-def check_data(
-    spec: DataSpec, *, embedding_rows: int, steps: Callable[[int], int], evaluation_samples: int | None
-) -> dict[str, Any]:
-    """`steps` gives the length of the run from the batches per epoch."""
-    batches = TrainingBatches(spec)
-    run_steps = steps(batches.batches_per_epoch)
-    training = [samples.corpus for samples in batches.samples.values()]
-    rows = [_training_row(spec, batches, name, taken) for name, taken in batches.positions(run_steps).items()]
-    corpora = {name: samples.corpus for name, samples in batches.samples.items()}
-    evaluated: list[Corpus] = []
-    for split in SPLITS:
-        for name, chosen in evaluation_sets(spec, split, evaluation_samples).items():
-            _require_targets(spec, name, split, chosen)
-            rows.append(_evaluation_row(spec, name, split, chosen, training))
-            corpora.setdefault(name, chosen.corpus)
-            evaluated.append(chosen.corpus)
-    for row, count in zip(rows[len(rows) - len(evaluated) :], count_near_copies(evaluated, training), strict=True):
-        row["nearly_in_training"] = count
-    for name, corpus in corpora.items():
-        _check_ids(name, corpus, embedding_rows)
-    entries = {entry for name in corpora for entry in spec.sources[name].entries}
-    return {
-        "batches_per_epoch": batches.batches_per_epoch,
-        "steps": run_steps,
-        "sources": rows,
-        "token_bytes": sum(file.stat().st_size for entry in entries for file in Path(entry).iterdir()),
-        "warnings": list(data_warnings(spec, rows)),
-        "examples": {
-            name: render_document(corpus.document(0), Path(spec.tokenizer)) for name, corpus in corpora.items()
-        },
-    }
+class DataCheck:
+    """Reads the data once, for any number of runs that differ in their model, batch size or length."""
+
+    def __init__(self, spec: DataSpec, evaluation_samples: int | None) -> None:
+        self._spec, self._batches = spec, TrainingBatches(spec)
+        self._corpora = {name: samples.corpus for name, samples in self._batches.samples.items()}
+        for name, samples in self._batches.samples.items():
+            _require_answers(name, samples, len(samples))
+        training, evaluated = list(self._corpora.values()), []
+        self._evaluation_rows = []
+        for split in SPLITS:
+            for name, chosen in evaluation_sets(spec, split, evaluation_samples).items():
+                _require_targets(spec, name, split, chosen)
+                self._evaluation_rows.append(_evaluation_row(spec, name, split, chosen, training))
+                self._corpora.setdefault(name, chosen.corpus)
+                evaluated.append(chosen.corpus)
+        for row, count in zip(self._evaluation_rows, count_near_copies(evaluated, training), strict=True):
+            row["nearly_in_training"] = count
+        self._fitting_rows = math.inf
+        """The smallest embedding that all ids have been found to fit."""
+
+    def batches_per_epoch(self, batch_size: int) -> int:
+        return max(sum(map(len, self._batches.samples.values())) // batch_size, 1)
+
+    def report(self, embedding_rows: int, samples: int) -> dict[str, Any]:
+        """For a run that takes this many samples."""
+        spec, corpora = self._spec, self._corpora
+        if embedding_rows < self._fitting_rows:
+            for name, corpus in corpora.items():
+                _check_ids(name, corpus, embedding_rows)
+            self._fitting_rows = embedding_rows
+        taken = self._batches.positions(range(samples, samples))
+        rows = [_training_row(spec, self._batches, name, count) for name, count in taken.items()]
+        rows += self._evaluation_rows
+        entries = {entry for name in corpora for entry in spec.sources[name].entries}
+        return {
+            "sources": rows,
+            "token_bytes": sum(file.stat().st_size for entry in entries for file in Path(entry).iterdir()),
+            "warnings": list(data_warnings(spec, rows)),
+            "examples": {
+                name: render_document(corpus.document(0), Path(spec.tokenizer)) for name, corpus in corpora.items()
+            },
+        }
 
 
 def _row(spec: DataSpec, name: str, role: str, samples: Samples, taken: int) -> dict[str, Any]:
@@ -66,7 +79,8 @@ def _row(spec: DataSpec, name: str, role: str, samples: Samples, taken: int) -> 
         for lengths in _document_lengths(corpus):
             truncated += int((lengths > length + 1).sum())
             inputs += int(lengths.clip(1, length + 1).sum())
-        tokens_taken = (inputs - len(samples)) * taken // len(samples)  # a sample's last token is no input
+        rows = len(samples) * (1 + samples.paired)
+        tokens_taken = (inputs - rows) * taken // len(samples)  # a row's last token is no input
     # What the readers skipped belongs to the whole source, so a held-out part does not repeat it.
     summaries = [] if _is_held_out(corpus) else [read_summary(entry) for entry in spec.sources[name].entries]
     return {
@@ -89,7 +103,6 @@ def _row(spec: DataSpec, name: str, role: str, samples: Samples, taken: int) -> 
 
 def _training_row(spec: DataSpec, batches: TrainingBatches, name: str, taken: int) -> dict[str, Any]:
     samples = batches.samples[name]
-    _require_answers(name, samples, len(samples))
     share = float(batches.mixture.shares[name])
     return _row(spec, name, "train", samples, taken) | {"share": share, "epochs": taken / len(samples)}
 

@@ -4,11 +4,13 @@ from torch import nn
 
 from training.engine.flops import flops_per_token
 from training.errors import UserError
-from training.model.build import build_skeleton, user_arguments
+from training.model.build import build_skeleton, embedding_rows
 from training.model.checks import check_model
 from training.model.config import is_user_model
 from training.model.experts import has_routers
+from training.model.objectives import check_objective
 from training.model.structure import count_parameters, output_layer_of, saved_weights, trainable
+from training.model.teacher import check_teacher
 from training.optim.choices import check_optimizer, state_bytes
 from training.optim.groups import treatments
 from training.optim.muon import matrix_names
@@ -29,9 +31,11 @@ def describe_model(spec: EngineSpec) -> dict[str, int]:
         p.nbytes if name in matrices else state_bytes(spec.optimizer, p) for name, p in trainable(model).items()
     )
     weights_bytes = sum(tensor.nbytes for tensor in saved_weights(model).values())
-    rows = user_arguments(spec)["vocab_size"] if is_user_model(spec) else model.config.get_text_config().vocab_size
-    return {
-        "embedding_rows": rows,
+    weights_bytes += 4 * sum(parameter.numel() for parameter in trained) if spec.train.ema else 0
+    check_objective(spec, embedding_rows(spec, model))
+    teacher = {"teacher_parameters": count_parameters(check_teacher(spec))} if spec.teacher else {}
+    return teacher | {
+        "embedding_rows": embedding_rows(spec, model),
         "parameters": count_parameters(model),
         "non_embedding_parameters": count_parameters(model) - _embedding_parameters(model),
         "flops_per_token": flops_per_token(model, spec.sequence_length),

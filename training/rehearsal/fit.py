@@ -7,11 +7,13 @@ from typing import Any
 from training.devices.catalog import GIB, Gpu
 from training.engine.backends import resolve_backends
 from training.engine.hardware import GPU_LIBRARIES, Hardware
-from training.engine.micro_batch import estimate_memory
+from training.engine.micro_batch import estimate_memory, sample_tokens
 from training.errors import UserError
 from training.fingerprint import fingerprint
+from training.preflight.model import describe_model
 from training.rehearsal.make_believe import first_rank_of
 from training.rehearsal.memory import peak_bytes
+from training.settings.merging import LENGTHS
 from training.settings.resolved import EngineSpec
 
 # CUDA, NCCL and gaps between tensors take the rest.
@@ -55,7 +57,7 @@ class Placement:
 
     def need(self) -> Need:
         """The runs of a sweep mostly differ in settings that take no memory, and share one rehearsal."""
-        free = {"seed": True, "train": {"steps", "epochs", "tokens"}, "optimizer": {"lr", "betas", "weight_decay"}}
+        free = {"seed": True, "train": set(LENGTHS), "optimizer": {"lr", "betas", "weight_decay"}}
         key = fingerprint(self.spec.model_dump(mode="json", exclude=free), repr(self.hardware), self.nodes)  # type: ignore[arg-type]
         if key not in _needs:
             _needs[key] = self._rehearse()
@@ -90,7 +92,7 @@ class Placement:
                     pass
         state, per_token = estimate_memory(self.spec, backends.precision, self.ranks)
         state *= {None: 1, "8bit": 1 / 2, "4bit": 1 / 4}[self.spec.model.quantization]
-        return Need(int(state + per_token * rows * self.spec.sequence_length), rows, False, compiled)
+        return Need(int(state + per_token * rows * sample_tokens(self.spec)), rows, False, compiled)
 
     def _changes(self) -> Iterator[tuple[str, "Placement"]]:
         """From the one that costs least speed to the one that costs most. Hopeless kinds are passed over."""
@@ -101,7 +103,7 @@ class Placement:
             for kind in ("selective", True)
             if train.activation_checkpointing not in (kind, True)
         ]
-        smaller = [{"micro_batch_size": size} for size in range(rows - 1, 0, -1) if train.global_batch_size % size == 0]
+        smaller = [{"micro_batch_size": size} for size in range(rows - 1, 0, -1) if train.batch_divisor % size == 0]
         kinds: list[Any] = [{}, sharding, *recomputing, *(sharding | kind for kind in recomputing)]
         smallest = smaller[-1] if smaller else {}
         least = kinds[-1] | smallest
@@ -109,10 +111,21 @@ class Placement:
             if self._with(kind | smallest)._fits():
                 options = filter(None, (kind | size for size in [{}, *smaller]))
                 yield from ((_words(option), self._with(option)) for option in options)
+        for slices in (2, 4, 8):
+            if slices > train.context_parallel and self.ranks % slices == 0 and self._can_split(slices):
+                yield _words(split := least | {"context_parallel": slices}), self._with(split)
         nodes = 2 * self.nodes
-        while nodes * self.spec.devices_per_node <= train.global_batch_size:
+        while nodes * self.spec.devices_per_node <= min(train.batch_sizes) * train.context_parallel:
             yield ", ".join(filter(None, [f"resources.nodes: {nodes}", _words(least)])), self._with(least, nodes)
             nodes *= 2
+
+    def _can_split(self, slices: int) -> bool:
+        spec = self._with({"context_parallel": slices}).spec
+        try:
+            describe_model(spec)
+        except UserError:
+            return False
+        return not spec.has_pairs
 
     def _fits(self) -> bool:
         return self.need().fits(self.hardware.memory)

@@ -13,6 +13,7 @@ from training.engine.engine import Engine
 from training.model.attention import stock_implementation
 from training.model.build import build_skeleton
 from training.model.structure import blocks_of
+from training.model.teacher import teacher_attention, teacher_skeleton
 from training.optim.sharded import local
 from training.rehearsal.make_believe import fake_tensors
 from training.settings.resolved import Backends, EngineSpec
@@ -68,23 +69,31 @@ def peak_bytes(spec: EngineSpec, backends: Backends, device: torch.device) -> in
 
 def blank_batches(engine: Engine) -> list[MicroBatch]:
     """Of full length, with a loss on every token."""
-    rows, length = engine.backends.micro_batch_size, engine.spec.sequence_length
+    spec = engine.spec
+    rows, length = engine.backends.micro_batch_size * (1 + spec.has_pairs), spec.sequence_length
     tokens = np.zeros((rows, length), dtype=np.int64)
-    positions = np.tile(np.arange(length), (rows, 1)) if engine.spec.isolate_documents else None
-    return [MicroBatch(tokens, tokens, positions) for _ in engine.micro_batches()]
+    positions = np.tile(np.arange(length), (rows, 1)) if spec.isolate_documents else None
+    reference = np.zeros(rows, np.float32) if spec.has_pairs else None
+    return [MicroBatch(tokens, tokens, positions, spec.has_pairs, reference) for _ in engine.micro_batches()]
 
 
 def _phase_peaks(spec: EngineSpec, backends: Backends, device: torch.device, depth: int) -> dict[Any, int]:
-    rows = min(spec.train.global_batch_size, ROUNDS * torch.distributed.get_world_size() * backends.micro_batch_size)
-    spec = spec.model_copy(update={"train": spec.train.model_copy(update={"global_batch_size": rows})})
+    at_once = torch.distributed.get_world_size() // spec.train.context_parallel * backends.micro_batch_size
+    batch = {"global_batch_size": min(max(spec.train.batch_sizes), ROUNDS * at_once), "batch_ramp": None}
+    spec = spec.model_copy(update={"train": spec.train.model_copy(update=batch)})
     # Real compilation needs the device. It only lowers the peak, as do apex and flash-attn's loss.
     backends = backends.model_copy(update={"compile": False, "optimizer": "torch", "loss": "chunked"})
     skeleton = _skeleton(spec, backends)
     for holder in [module for module in skeleton.modules() if isinstance(module, nn.ModuleList)]:
         if list(holder) == blocks_of(skeleton):
             del holder[depth:]
-    with fake_tensors(skeleton, device), _PhaseTracker(device) as tracker:
-        engine = Engine(spec, backends, device, resuming=True, skeleton=skeleton)
+    teacher = (
+        teacher_skeleton(spec, backends.precision, teacher_attention(spec, backends.attention))
+        if spec.teacher
+        else None
+    )
+    with fake_tensors(nn.ModuleList([skeleton, teacher or nn.Module()]), device), _PhaseTracker(device) as tracker:
+        engine = Engine(spec, backends, device, resuming=True, skeleton=skeleton, teacher_skeleton=teacher)
         tracker.follow(blocks_of(skeleton))
         tracker.peaks.clear()
         engine.step(1, blank_batches(engine), 1, 0.0, before_update=lambda: setattr(tracker, "phase", "update"))

@@ -51,7 +51,8 @@ def evaluation_needs(spec: RunSpec, steps: int) -> Needs:
 def evaluated_bytes(spec: RunSpec) -> int:
     """The model as an evaluation holds it."""
     precision, on_gpu = spec.settings.train.precision, spec.settings.resources.device == "cuda"
-    return _model(spec).get("parameters", 0) * (4 if precision == "fp32" or (precision == "auto" and not on_gpu) else 2)
+    parameters = _model(spec).get("parameters", 0) + _model(spec).get("teacher_parameters", 0)
+    return parameters * (4 if precision == "fp32" or (precision == "auto" and not on_gpu) else 2)
 
 
 def gpus_to_hold_model(spec: RunSpec) -> int:

@@ -39,8 +39,12 @@ class RunSpec(BaseModel, frozen=True):
     """By the name of other evaluation code, newest first: the keys that it gave the same evaluations."""
     export_key: str
     check: Path
+    references: Path | None = None
+    """For preference pairs: the entry with the log-probabilities that the starting model gives them."""
     read_in_place: dict[str, Stamp] = {}
     """The user's files that jobs read where they lie, as they were when they were hashed."""
+    probes: dict[str, str] = {}
+    """By name, each probe's function within the snapshot."""
     provenance: dict = {}
     code: Path
     """The snapshot of the source that jobs run from."""

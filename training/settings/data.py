@@ -109,7 +109,14 @@ class Source(Section):
     max_document_bytes: Count = 32_000_000
     """A larger record is a bad record. A long novel has 3 MB."""
 
-    legacy_values: ClassVar = {"tools": "tools", "split_turns": False, "dtype": None, "separator": None, "chosen": None, "rejected": None}
+    legacy_values: ClassVar = {
+        "tools": "tools",
+        "split_turns": False,
+        "dtype": None,
+        "separator": None,
+        "chosen": None,
+        "rejected": None,
+    }
 
     @field_validator("encoding")
     @classmethod
@@ -140,7 +147,9 @@ class Source(Section):
         if (self.chosen is None) != (self.rejected is None):
             raise ValueError("`chosen` and `rejected` go together")
         if self.chosen and (self.completion or self.messages or self.text != "text" or self.split_turns):
-            raise ValueError("`chosen` and `rejected` go with `prompt`, not `completion`, `messages`, `text` or `split_turns`")
+            raise ValueError(
+                "`chosen` and `rejected` go with `prompt`, not `completion`, `messages`, `text` or `split_turns`"
+            )
         if not self.chosen and (self.prompt is None) != (self.completion is None):
             raise ValueError("`prompt` and `completion` go together")
         if (self.text != "text") + (self.prompt is not None) + (self.messages is not None) > 1:

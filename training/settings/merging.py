@@ -37,6 +37,8 @@ def merge_values(earlier: dict[str, Any], later: dict[str, Any], section: Key = 
     kinds = _EXCLUSIVE.get(section, ())
     if any(later.get(kind) for kind in kinds) and not any(later.get(kind) and earlier.get(kind) for kind in kinds):
         earlier.clear()
+    if section == ("objective",) and later.get("name") not in (None, earlier.get("name", "cross_entropy")):
+        earlier.clear()  # each objective has keys of its own
     give_way(earlier, later, section)
     for name, value in later.items():
         key = (*section, name)

@@ -112,6 +112,8 @@ class Settings(Section):
             raise ValueError(f"objective.name: {objective.name} cannot learn from preference pairs; set it to dpo")
         if has_pairs and self.train.context_parallel > 1:
             raise ValueError("train.context_parallel: preference pairs cannot be split, as an answer is scored whole")
+        if has_pairs and self.train.fp8:
+            raise ValueError("train.fp8: preference pairs are scored as in an evaluation, which never uses fp8")
         return self
 
     def user_files(self) -> list[str]:

@@ -1,39 +1,70 @@
 """Finds what would go wrong in training, before a job is queued for it, and counts what the run will take."""
 
 from pathlib import Path
+from typing import Any
 
-from training.errors import notify
-from training.preflight.data import check_data
+from pydantic import BaseModel
+
+from training.errors import naming_run, notify
+from training.preflight.data import DataCheck
 from training.settings.resolved import DataSpec, EngineSpec
 from training.settings.run import Settings
 from training.store.entries import committing, is_whole
 from training.store.files import write_json
 
 
-def run(settings: Settings, engine: EngineSpec, data: DataSpec, entry: Path) -> None:
-    if is_whole(entry):
+class CheckedRun(BaseModel):
+    name: str
+    settings: Settings
+    engine: EngineSpec
+    entry: Path
+
+
+def run(data: DataSpec, runs: list[CheckedRun]) -> None:
+    """For runs on the same data. Their models come first, as a mistake there shows without reading any."""
+    if not (runs := [each for each in runs if not is_whole(each.entry)]):
         return
+    models = list(map(_check_model, runs))
+    with naming_run(runs[0].name):
+        checked = DataCheck(data, runs[0].settings.evaluation.samples)
+    warned: dict[str, list[str]] = {}
+    for each, (model, warnings) in zip(runs, models, strict=True):
+        with naming_run(each.name):
+            report = _report(each.settings, checked, model)
+        report["warnings"] += warnings
+        with committing(each.entry) as draft:
+            write_json(draft / "check.json", report)
+        if each is runs[0]:
+            _describe_data(report, with_epochs=len(runs) == 1)
+        for warning in report["warnings"]:
+            warned.setdefault(warning, []).append(each.name)
+    for warning, names in warned.items():
+        notify(f"warning: {warning}" if len(names) == len(runs) else f"warning: run {', '.join(names)}: {warning}")
+
+
+def _check_model(checked: CheckedRun) -> tuple[dict[str, int], list[str]]:
     from training.evaluation.tasks import check_tasks
     from training.preflight.model import describe_model, model_warnings
 
-    model = describe_model(engine)
-    if settings.evaluation.tasks:
-        check_tasks(settings.evaluation.tasks)
-    taken_over = (settings.origin.step or 0) if settings.origin and settings.origin.load == "all" else 0
-    report = check_data(
-        data,
-        embedding_rows=model["embedding_rows"],
-        steps=lambda per_epoch: max(1, settings.last_step(taken_over, per_epoch, model) - taken_over),
-        evaluation_samples=settings.evaluation.samples,
-    )
-    report["warnings"] += model_warnings(engine)
-    with committing(entry) as draft:
-        write_json(draft / "check.json", report | {"model": model})
+    with naming_run(checked.name):
+        model = describe_model(checked.engine)
+        if checked.settings.evaluation.tasks:
+            check_tasks(checked.settings.evaluation.tasks)
+        return model, model_warnings(checked.engine)
+
+
+def _report(settings: Settings, data: DataCheck, model: dict[str, int]) -> dict[str, Any]:
+    start = (settings.origin.step or 0) if settings.origin and settings.origin.load == "all" else 0
+    per_epoch = data.batches_per_epoch(settings.train.first_batch_size)
+    steps = max(1, settings.last_step(start, per_epoch, model) - start)
+    report = data.report(model["embedding_rows"], settings.train.sequences_between(start, start + steps))
+    return {"batches_per_epoch": per_epoch, "steps": steps, **report, "model": model}
+
+
+def _describe_data(report: dict[str, Any], *, with_epochs: bool) -> None:
     for source in report["sources"]:
-        epochs = f", {source['epochs']:.3g} epochs" if source["epochs"] is not None else ""
+        epochs = f", {source['epochs']:.3g} epochs" if with_epochs and source["epochs"] is not None else ""
         size = f"{source['documents']:,} documents, {source['tokens']:,} tokens"
         notify(f"{source['source']} ({source['role']}): {size}{epochs}")
     for name, example in report["examples"].items():
         notify(f"{name} begins with: {example}")
-    for warning in report["warnings"]:
-        notify(f"warning: {warning}")

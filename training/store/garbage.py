@@ -12,7 +12,7 @@ from training.store.refs import Ref
 from training.store.retention import Claim, read_claims, unwanted
 from training.store.store import Store
 
-INPUT_KINDS = ("downloads", "tokenizers", "tokens", "checks")
+INPUT_KINDS = ("downloads", "tokenizers", "tokens", "checks", "references")
 # A younger draft may still have its writer.
 ABANDONED_SECONDS = 24 * 3600
 

@@ -1,4 +1,4 @@
-"""The monitors of norms and of experts, the profiler and the FLOP counter."""
+"""The monitors of norms and of experts, the user's probes, the profiler and the FLOP counter."""
 
 import time
 from collections.abc import Callable, Iterator
@@ -14,8 +14,9 @@ from training.model.config import is_user_model
 from training.model.experts import has_routers, measure_balance, watching_routers
 from training.run.spec import RunSpec
 from training.settings.monitor import FLOP_COUNTER_WARMUP_STEPS, PROFILED_STEPS
-from training.store.checkpoints import EXPERTS, NORMS
+from training.store.checkpoints import EXPERTS, NORMS, PROBES
 from training.store.files import write_text
+from training.trainer.probes import Probes
 from training.trainer.recorder import Recorder
 
 
@@ -25,7 +26,7 @@ class Monitors:
         self._folder = spec.job.folder / "monitor"
         self._trace = self._folder / f"trace-rank-{dist.get_rank()}.json"
         self._flops = self._folder / "flops.txt"
-        self._steps_done = 0
+        self._steps_done, self._probes = 0, Probes(spec, engine)
         is_watched = not is_user_model(spec.engine) and has_routers(engine.module)
         self._expert_steps = self._settings.experts_every_steps if is_watched else None
         self._profiler: Any = None
@@ -45,6 +46,8 @@ class Monitors:
         every = self._settings.norms_every_steps
         if self._expert_steps and step % self._expert_steps == 0:
             self._measure_experts(step, batch)
+        if rows := self._probes.measure(step, batch):
+            self._recorder.add_rows(PROBES, step, rows)
         started = time.perf_counter()
         yield (
             (lambda: self._recorder.add_rows(NORMS, step, self._engine.norms()))
@@ -67,7 +70,7 @@ class Monitors:
     def _measure_experts(self, step: int, batch: Batch) -> None:
         """In a pass of its own, which leaves compiled blocks alone. Rank 0 has the step's first micro-batch."""
         with watching_routers(self._engine.module) as choices:
-            self._engine.loss_sum(batch.micro_batches[0])
+            self._engine.sums(batch.micro_batches[0])
         self._recorder.add_rows(EXPERTS, step, [measure_balance(choices)])
 
     def _count_flops(self, step: int, batch: Batch, seconds: float) -> None:

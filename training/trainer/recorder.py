@@ -8,7 +8,7 @@ import torch.distributed as dist
 
 from training.engine.engine import Engine, StepResult
 from training.engine.flops import peak_flops
-from training.evaluation.loss import perplexity
+from training.evaluation.loss import cross_entropy_of, perplexity
 from training.loop.feed import Batch
 from training.loop.schedule import batch_number
 from training.model.precision import COMPUTE_DTYPE
@@ -24,7 +24,7 @@ class Recorder:
     """Every rank keeps the counts; rank 0 writes."""
 
     def __init__(self, spec: RunSpec, attempt: Attempt, engine: Engine, resumed: Checkpoint | None) -> None:
-        self._way, self._attempt = spec.trajectory, attempt
+        self._spec, self._way, self._attempt = spec, spec.trajectory, attempt
         self._writes, self._ranks = dist.get_rank() == 0, dist.get_world_size()
         if self._writes:
             peak = self._ranks * peak_flops(engine.device, COMPUTE_DTYPE[engine.backends.precision])
@@ -55,6 +55,7 @@ class Recorder:
         speed = batch.tokens / seconds
         # The first step includes warming up, so the second replaces it in the estimate.
         self._pace = 0.8 * self._pace + 0.2 * seconds if self._pace else seconds if self._latest else None
+        nats = cross_entropy_of(self._spec, result.parts | {"loss": result.loss})
         self._latest = {
             "step": step,
             "loss": result.loss,
@@ -63,9 +64,10 @@ class Recorder:
             "tokens_seen": self._tokens_seen,
             "step_seconds": round(seconds, 6),
             "tokens_per_second": round(speed, 1),
-            "perplexity": perplexity(result.loss),
+            "perplexity": None if nats is None else perplexity(nats),
             "mfu": float(f"{speed * self._mfu_per_speed:.4g}"),
             "batch": batch_number(self._way, step),
+            **result.parts,
         }
         self._rows.append(self._latest)
         if now - self._progress_at > PROGRESS_SECONDS:

@@ -4,10 +4,12 @@ import os
 from contextlib import nullcontext
 from typing import Any
 
+from training.engine.between_ranks import from_all_ranks
 from training.engine.engine import Engine, StepResult
 from training.engine.hardware import common_hardware
 from training.loop.feed import Batch, Feed
 from training.loop.loop import train
+from training.loop.references import provide_references
 from training.loop.tensors import build_engine, tensor_checksums
 from training.run.spec import RunSpec
 from training.store.chains import Chain
@@ -22,6 +24,7 @@ def replay(spec: RunSpec, first: int, last: int) -> dict[str, Any]:
     begin = next((each for each in chain.checkpoints if each.step == first), None) if first else None
     device = join_ranks(spec, os.environ[RENDEZVOUS_VARIABLE])
     engine = build_engine(spec, device, common_hardware(device, spec.engine.devices_per_node), begin, way.lineage)
+    provide_references(spec, engine, first, from_all_ranks)
     comparison = _Comparison(engine, chain, first)
     train(engine, Feed(spec, engine.micro_batches), way.until(last), first, comparison)
     return comparison.difference

@@ -3,7 +3,6 @@
 import math
 from collections.abc import Callable
 
-import numpy as np
 import torch.distributed as dist
 
 from training.engine.between_ranks import from_first_rank
@@ -70,8 +69,8 @@ class Rollbacks:
         rows, own, parts = self._spec.settings.train.batch_size_at(step), feed.read(step).micro_batches, []
         for turn in range(math.ceil(rows / dist.get_world_size())):
             row = own[turn] if turn < len(own) else None
-            gathered = gather((self._engine.loss_sum(row), int(np.count_nonzero(row.targets >= 0)) if row else 0))
+            gathered = gather((self._engine.sums(row)["loss"], row.terms if row else 0))
             if gathered is None:
                 return None
             parts += gathered
-        return [loss / max(tokens, 1) for loss, tokens in parts[:rows]]
+        return [loss / max(terms, 1) for loss, terms in parts[:rows]]

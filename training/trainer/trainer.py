@@ -3,14 +3,16 @@
 import time
 from collections.abc import Callable
 from contextlib import AbstractContextManager
+from typing import Any
 
 import torch.distributed as dist
 
 from training.engine.between_ranks import from_all_ranks, from_first_rank
 from training.engine.engine import Engine, StepResult
-from training.evaluation.loss import evaluate_loss
+from training.evaluation.loss import evaluate_loss, evaluated_pairs, with_average
 from training.loop.feed import Batch, Feed
 from training.loop.loop import train
+from training.loop.references import provide_references
 from training.run.spec import RunSpec, Split
 from training.store.attempts import Attempt
 from training.store.checkpoints import PARTS, Checkpoint, Part
@@ -92,6 +94,11 @@ class Trainer:
 
     def _begin(self) -> None:
         """Does what is due at the step that training starts from, and learns whether a signal came meanwhile."""
+        evaluated = (pair for split in self._inline for pair in evaluated_pairs(self.spec, split))
+        provide_references(self.spec, self.engine, self.step, self._gather, evaluated)
+        if self._agreed.ends_attempt:
+            self._evaluation_cut_short = True
+            return
         self._rollbacks.measure_abandoned_rows(self.step, self._gather)
         resumed, keys = self._resumed, self.spec.evaluation_keys
         due = [split for split in self._due() if not (resumed and read_checked_json(resumed.result(keys[split])))]
@@ -129,8 +136,8 @@ class Trainer:
     def _due(self) -> list[Split]:
         return [split for split, steps in self._inline.items() if self.step in steps]
 
-    def _gather(self, mine: tuple[float, int]) -> list[tuple[float, int]] | None:
-        """Each rank's summed loss and tokens. None once a signal has come."""
+    def _gather(self, mine: Any) -> list[Any] | None:
+        """Each rank's value. None once a signal has come."""
         self._watch.made_progress()
         everyone = from_all_ranks((mine, self._watch.flag))
         self._agreed = max(self._agreed, *(flag for _, flag in everyone))
@@ -138,13 +145,21 @@ class Trainer:
 
     def _evaluate(self, splits: list[Split]) -> Evaluations:
         """An evaluation yields to a signal. It is then done after the resume, which is from this very step."""
-        done, place = {}, {"rank": dist.get_rank(), "ranks": dist.get_world_size()}
+        done = {}
         for split in splits:
-            outcome = None
-            if not self._agreed.ends_attempt:
-                outcome = evaluate_loss(self.spec, split, self.engine.loss_sum, gather=self._gather, **place)
+            outcome = self._measure(split)
+            if outcome and self.spec.engine.train.ema:
+                with self.engine.with_averaged_weights():
+                    averaged = self._measure(split)
+                outcome = averaged and with_average(outcome, averaged)
             if outcome is None:
                 self._evaluation_cut_short = True
                 break
             done[self.spec.evaluation_keys[split]] = outcome
         return done
+
+    def _measure(self, split: Split) -> dict[str, Any] | None:
+        if self._agreed.ends_attempt:
+            return None
+        place = {"rank": dist.get_rank(), "ranks": dist.get_world_size()}
+        return evaluate_loss(self.spec, split, self.engine.sums, gather=self._gather, **place)

@@ -3,28 +3,21 @@
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
-from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
-from training.batches.samples import MicroBatch
 from training.errors import UserError
 from training.model.attention import supported_backends
 from training.model.build import CPU, build_model, build_skeleton, materialize
 from training.model.config import build_config, is_user_model
-from training.model.inputs import to_device
-from training.model.loss_kernels import LogitTransform
-from training.model.objective import Objective
 from training.model.on_disk import large_tensors_on_disk
 from training.model.precision import COMPUTE_DTYPE, cast
 from training.model.structure import count_parameters, independent_blocks, saved_weights, trainable
 from training.settings.resolved import EngineSpec
 
 Weights = Mapping[str, Tensor]  # each is asked for once, so a checkpoint can be read a tensor at a time
-
-_probed_heads: WeakKeyDictionary[nn.Module, LogitTransform | None] = WeakKeyDictionary()
 
 
 @torch.no_grad()
@@ -44,20 +37,6 @@ def load_model(
     cast(model.parameters(), dtype)
     _move_to_places(model, first, places)
     return model.eval()
-
-
-@torch.no_grad()
-def loss_sum(model: nn.Module, batch: MicroBatch, precision: str) -> float:
-    """The loss summed over the batch's supervised tokens, for a model that `load_model` gave in this precision."""
-    parameter = next(parameter for parameter in model.parameters() if parameter.is_floating_point())
-    if parameter.dtype != COMPUTE_DTYPE[precision]:
-        raise ValueError(f"the model was loaded in {parameter.dtype}, not for {precision}")
-    objective = Objective(model)
-    if model not in _probed_heads:
-        objective.fuse_head(parameter.device)
-        _probed_heads[model] = objective.transform
-    objective.transform = _probed_heads[model]
-    return objective(to_device(batch, parameter.device))[1].item()
 
 
 def blank_model(spec: EngineSpec, precision: str, scratch: Path | None) -> Any:

@@ -1,0 +1,85 @@
+"""Calls the user's probes, and sees to it that they leave the run as it is."""
+
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.distributed.tensor import DTensor
+
+from training.engine.backends import warn_once
+from training.engine.between_ranks import from_all_ranks, from_first_rank
+from training.engine.engine import Engine
+from training.errors import UserError
+from training.loop.feed import Batch
+from training.model.attention import is_mask_free
+from training.model.build import derive_seed
+from training.model.config import is_user_model
+from training.model.user_code import load_definition
+from training.optim.sharded import local
+from training.run.spec import RunSpec
+
+
+class ProbeBatch(NamedTuple):
+    """The step's first micro-batch, on the model's device. All ranks get the same."""
+
+    input_ids: Tensor
+    targets: Tensor
+    """The token after each input, or -100 where nothing is learned."""
+    position_ids: Tensor | None
+    step: int
+
+
+class Probes:
+    """All ranks make the same calls, since a sharded model can only be called by all at once."""
+
+    def __init__(self, spec: RunSpec, engine: Engine) -> None:
+        self._engine, self._functions = engine, dict(spec.probes)
+        self._every = {name: probe.every_steps for name, probe in spec.settings.monitor.probes.items()}
+
+    def measure(self, step: int, batch: Batch) -> list[dict[str, Any]]:
+        if not (due := [name for name in self._functions if step % self._every[name] == 0]):
+            return []
+        first, engine, rows = from_first_rank(batch.micro_batches[0]), self._engine, []
+        for name in due:
+            arrays = (first.input_ids, first.targets, first.position_ids)
+            ids, targets, positions = (
+                None if each is None else torch.tensor(each, device=engine.device) for each in arrays
+            )
+            before, call = self._sums(), partial(self._call, name, ProbeBatch(ids, targets, positions, step))  # type: ignore[arg-type]
+            outcome = engine.look(derive_seed(engine.spec.seed, step, "probe"), call)
+            outcomes, changed = zip(*from_all_ranks((outcome, not before.equal(self._sums()))), strict=True)
+            if any(changed):
+                raise UserError(f"monitor.probes.{name}: it changed the model's weights. Nothing of that was saved")
+            if failure := next((each for each in outcomes if isinstance(each, str)), None):
+                # A measurement is not worth a run's place in the queue.
+                warn_once(f"monitor.probes.{name} failed at step {step}, and is left out from here on: {failure}")
+                del self._functions[name]
+            else:
+                rows += [{"name": key, "value": value} for key, value in outcomes[0].items()]
+        return rows
+
+    def _call(self, name: str, batch: ProbeBatch) -> dict[str, float] | str:
+        """Its numbers by name, or why it failed."""
+        model = self._engine.module
+        with ExitStack() as afterwards:
+            if not is_user_model(self._engine.spec):
+                afterwards.callback(setattr, model.config, "_attn_implementation", model.config._attn_implementation)
+                if is_mask_free(model.config):  # so that it can be called like any transformers model
+                    model.config._attn_implementation = "sdpa"
+            try:
+                function: Callable[..., Any] = load_definition(self._functions[name], "function")
+                found = function(model, batch)
+                named = {f"{name}.{key}": found[key] for key in found} if isinstance(found, Mapping) else {name: found}
+                return {
+                    key: float(each.full_tensor() if isinstance(each, DTensor) else each) for key, each in named.items()
+                }
+            except Exception as error:
+                return str(error) if isinstance(error, UserError) else f"{type(error).__name__}: {error}"
+
+    def _sums(self) -> Tensor:
+        """A cheap stand-in for the weights themselves, in comparing them before and after."""
+        shards = [local(tensor) for tensor in self._engine.weights().values() if tensor.is_floating_point()]
+        return torch.stack([shard.sum(dtype=torch.float32) for shard in shards]).nan_to_num()
