@@ -7,11 +7,13 @@ from benchmarks.data import write_sparse_megatron
 from tests.data.support import build, expected_ids, prose, write_jsonl, write_megatron
 from training.batches.batches import TrainingBatches
 from training.errors import UserError
-from training.preflight.data import check_data
+from training.preflight.data import DataCheck
 
 
 def check(spec, rows=320):
-    return check_data(spec, embedding_rows=rows, steps=lambda per_epoch: 2 * per_epoch, evaluation_samples=5)
+    checked, size = DataCheck(spec, evaluation_samples=5), spec.global_batch_size
+    per_epoch = checked.batches_per_epoch(size)
+    return checked.report(rows, samples=2 * per_epoch * size) | {"batches_per_epoch": per_epoch}
 
 
 def test_report(tmp_path, tokenizer, reference):
@@ -22,7 +24,7 @@ def test_report(tmp_path, tokenizer, reference):
     }
     spec = build(tmp_path, tokenizer, sources=sources, validation=["dev"], batching="padding", sequence_length=20)
     report, lengths = json.loads(json.dumps(check(spec))), [len(ids) for ids in expected_ids(reference, texts)]
-    assert (report["batches_per_epoch"], report["steps"]) == (10, 20)
+    assert report["batches_per_epoch"] == 10
     assert report["sources"][0] == {
         "source": "web",
         "role": "train",

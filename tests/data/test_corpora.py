@@ -17,7 +17,7 @@ from training.batches.corpus import Corpus
 from training.batches.megatron import MegatronFile
 from training.batches.shards import read_summary
 from training.errors import UserError
-from training.preflight.data import check_data
+from training.preflight.data import DataCheck
 from training.settings.data import Source
 from training.tokenizing import pieces, token_files, tokenize
 from training.tokenizing.documents import read_documents
@@ -28,7 +28,7 @@ TEXTS, EOS = prose(60), "<|endoftext|>"
 
 
 def warnings(spec):
-    return "\n".join(check_data(spec, embedding_rows=320, steps=lambda _: 1, evaluation_samples=None)["warnings"])
+    return "\n".join(DataCheck(spec, None).report(embedding_rows=320, samples=spec.global_batch_size)["warnings"])
 
 
 def flat(ids, dtype):

@@ -9,7 +9,7 @@ from training.batches.batches import TrainingBatches
 from training.batches.corpus import Corpus
 from training.batches.samples import NO_LOSS
 from training.evaluation.sets import evaluation_sets
-from training.preflight.data import check_data
+from training.preflight.data import DataCheck
 
 LENGTH = 200
 
@@ -47,7 +47,7 @@ def test_each_example_comes_once_whole_and_with_the_targets_of_padding(tmp_path,
             assert inputs > 0.95 * LENGTH * len(rows) and max(row.input_ids.size for row in rows) <= LENGTH
             assert batches.counts(3) == ((rows[3].targets != NO_LOSS).sum(), rows[3].input_ids.size)
             assert np.array_equal(TrainingBatches(spec).micro_batch(17, 0, 1).targets, rows[17].targets)
-            report = check_data(spec, embedding_rows=320, steps=lambda epoch: epoch, evaluation_samples=None)
+            report = DataCheck(spec, None).report(embedding_rows=320, samples=batches.batches_per_epoch * batches.size)
             assert report["sources"][0]["tokens_taken"] == inputs
             assert ("⟦" in report["examples"]["a"]) == bool(source)
     assert seen["whole"] == seen["padding"] and ratios["whole"] == ratios["padding"]

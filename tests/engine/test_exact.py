@@ -6,7 +6,8 @@ import pytest
 import torch
 from torch.distributed.fsdp import FSDPModule
 
-from tests.engine.tiny import SIXTEENS, digest, make_spec, resume, save, start, take_step
+from tests.engine.tiny import SIXTEENS, digest, make_spec, resume, save, start, take_step, write_pretrained
+from tests.model import own_code
 from tests.ranks import on_ranks
 from training.engine import ordered_reduction
 
@@ -29,12 +30,26 @@ CASES = {
     "mixtral-muon": {"architecture": "mixtral", "optimizer": {"name": "muon"}},
     "gpt2-onednn": {"architecture": "gpt2", "train": {"cpu_kernels": "onednn"}},
     "llama-fp8": {"model": {"settings": SIXTEENS}, "train": {"fp8": True, "precision": "bf16-mixed"}},
+    "z-loss": {"objective": {"z_loss": 0.01}, "train": {"precision": "fp16-mixed"}},
+    "dpo": {"architecture": "gpt2", "objective": {"name": "dpo"}, "has_pairs": True},
+    "distill": {"objective": {"name": "distill", "teacher": "it"}, "train": {"precision": "bf16-mixed"}},
+    "own objective": {"objective": {"name": f"{own_code.__file__}:Focal", "settings": {"gamma": 2}}},
+    "average and ramp": {"train": {"ema": 0.9, "batch_ramp": {0: 8, 1: 10}, "precision": "bf16-true"}},
 }
-RESUMED = ["gpt2-fp32", "gpt2-fp16-mixed", "llama-anyprecision", "llama-fp8", "llama-muon"]
+RESUMED = [
+    "distill",
+    "average and ramp",
+    "gpt2-fp32",
+    "gpt2-fp16-mixed",
+    "llama-anyprecision",
+    "llama-fp8",
+    "llama-muon",
+]
 
 
 def spec_of(tokenizer, case):
-    return make_spec(tokenizer, **CASES[case] | {"train": EXACT | CASES[case].get("train", {})})
+    teacher = {"teacher": f"{tokenizer}/teacher"} if case == "distill" else {}
+    return make_spec(tokenizer, **teacher | CASES[case] | {"train": EXACT | CASES[case].get("train", {})})
 
 
 def outcome(engine, steps):
@@ -64,6 +79,7 @@ def run_one_step(tokenizer, folder, step):
 
 @pytest.fixture(scope="module")
 def outcomes(tokenizer):
+    write_pretrained(f"{tokenizer}/teacher", "qwen2")
     return {ranks: on_ranks(ranks, run_cases, tokenizer) for ranks in (1, 2, 3, 4)}
 
 

@@ -36,3 +36,15 @@ class Momentum(torch.optim.Optimizer):
                 state["count"] = state.get("count", 0) + 1
                 state.setdefault("velocity", torch.zeros_like(weight)).mul_(group["beta"]).add_(weight.grad)
                 weight -= state["velocity"] * (group["lr"] / state["count"])
+
+
+class Focal:
+    def __init__(self, gamma):
+        self.gamma = gamma
+
+    def __call__(self, predictions):
+        def focal(chunk):
+            losses = nn.functional.cross_entropy(chunk.logits, chunk.targets, reduction="none")
+            return {"loss": (1 - (-losses).exp()) ** self.gamma * losses, "cross_entropy": losses}
+
+        return {name: values.sum() for name, values in predictions.per_token(focal).items()}

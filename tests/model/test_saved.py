@@ -13,7 +13,8 @@ from training.export.folder import export_model
 from training.model.build import build_skeleton
 from training.preflight.model import describe_model
 from training.rehearsal.make_believe import fake_tensors, first_rank_of
-from training.unsharded.model import load_model, loss_sum
+from training.unsharded.model import load_model
+from training.unsharded.scorer import Scorer
 
 BATCH = tiny.global_batch(0)
 LORA = {"targets": ["q_proj", "v_proj"], "rank": 3}
@@ -87,7 +88,7 @@ def test_it_learns_resumes_and_evaluates_alike_outside_the_engine(specs, outcome
     assert outcome["next"][0] == outcome["next"][1]
     precision = "fp32" if spec.train.precision == "auto" else spec.train.precision
     model = load_model(spec, outcome["weights"], [tiny.CPU], precision)
-    assert loss_sum(model, BATCH, precision) == pytest.approx(last, rel=1e-6)
+    assert Scorer(spec, [tiny.CPU], precision).sums_of(model)(BATCH)["loss"] == pytest.approx(last, rel=1e-6)
 
 
 @pytest.mark.parametrize("case", CASES)

@@ -9,6 +9,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from tests.engine import tiny
+from tests.model import own_code
 from tests.rehearsal.models import LLAMA_8B
 from training.devices.catalog import find_gpu
 from training.engine.backends import resolve_backends
@@ -113,12 +114,20 @@ OTHER_PATHS = {
     "lora": {"peft": {}},
     "fp8": {"model": {"settings": tiny.SIXTEENS}, "train": {"fp8": True, "determinism": "fast"}},
     "anyprecision": {"train": {"precision": "bf16-true"}, "optimizer": {"name": "anyprecision"}},
+    "z-loss": {"objective": {"z_loss": 1e-4}},
+    "dpo": {"objective": {"name": "dpo"}, "has_pairs": True},
+    "distill": {"objective": {"name": "distill", "teacher": "it"}},
+    "own objective": {"objective": {"name": f"{own_code.__file__}:Focal", "settings": {"gamma": 2}}},
+    "average and ramp": {"train": {"ema": 0.9, "batch_ramp": {0: 8, 5: 16}, "global_batch_size": 16}},
+    "split": {"train": {"context_parallel": 2}, "isolate_documents": True},
 }
 
 
 @pytest.mark.parametrize("case", OTHER_PATHS)
-def test_other_paths_get_through_a_step(tokenizer, case):
-    need = Placement(tiny.make_spec(tokenizer, devices_per_node=2, **OTHER_PATHS[case]), H100, nodes=2).need()
+def test_other_paths_get_through_a_step(tokenizer, tmp_path, case):
+    teacher = tiny.write_pretrained(tmp_path, "qwen2") if case == "distill" else None
+    spec = tiny.make_spec(tokenizer, devices_per_node=2, teacher=teacher, **OTHER_PATHS[case])
+    need = Placement(spec, H100, nodes=2).need()
     assert need.rehearsed and need.bytes > 0
 
 

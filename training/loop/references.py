@@ -30,9 +30,8 @@ def provide_references(
     leads, way = dist.get_rank() == 0, spec.trajectory
     # Rank 0 reads for all, since another run may be adding to the folder.
     references = engine.references = from_first_rank(_read(spec, engine) if leads else None)
-    demand = fingerprint(
-        way.lineage.parts[-2:], way.name(way.steps), spec.evaluation_keys, spec.settings.evaluation.inline
-    )
+    inline = spec.settings.evaluation.inline and spec.evaluation_keys
+    demand = fingerprint(way.lineage.parts[-2:], way.name(way.steps), inline)
     if from_first_rank(leads and references.covers(demand, step)):
         return
     missing, count = references.missing(chain(_training_pairs(spec, step), evaluated)), 0
@@ -55,13 +54,9 @@ def provide_references(
 
 def _read(spec: RunSpec, engine: Engine) -> References:
     assert spec.references
-    backends, on_gpu = engine.backends, engine.device.type == "cuda"
-    device = (
-        torch.cuda.get_device_name(engine.device) if on_gpu else [backends.cpu_threads, spec.engine.train.cpu_kernels]
-    )
-    return References(
-        spec.references / fingerprint(backends.precision, backends.attention, device, spec.engine.train.determinism)
-    )
+    backends, train, on_gpu = engine.backends, spec.engine.train, engine.device.type == "cuda"
+    device = torch.cuda.get_device_name(engine.device) if on_gpu else [backends.cpu_threads, train.cpu_kernels]
+    return References(spec.references / fingerprint(backends.precision, backends.attention, device, train.determinism))
 
 
 def _training_pairs(spec: RunSpec, after: int) -> Iterator[MicroBatch]:

@@ -43,9 +43,8 @@ def _load_weights(engine: Engine, folder: Path) -> None:
     """An average begins at the weights themselves if the run that this one goes on from kept none."""
     weights, begun = engine.weights(), set[str]()
     if engine.spec.train.ema:
-        begun = {name for name in weights if name.startswith(AVERAGED)} - set(
-            shapes_and_types(dcp.FileSystemReader(folder))
-        )
+        stored = shapes_and_types(dcp.FileSystemReader(folder))
+        begun = {name for name in weights if name.startswith(AVERAGED) and name not in stored}
     dcp.load({name: tensor for name, tensor in weights.items() if name not in begun}, checkpoint_id=folder)
     for name in begun:
         local(weights[name]).copy_(local(weights[name.removeprefix(AVERAGED)]))

@@ -30,9 +30,8 @@ class Head(NamedTuple):
     transform: LogitTransform = LogitTransform()
 
     def logits(self, rows: Tensor) -> Tensor:
-        return self.transform(
-            (rows if self.weight is None else nn.functional.linear(rows, self.weight, self.bias)).float()
-        )
+        logits = rows if self.weight is None else nn.functional.linear(rows, self.weight, self.bias)
+        return self.transform(logits.float())
 
 
 class Chunk(NamedTuple):

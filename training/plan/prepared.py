@@ -64,9 +64,8 @@ class Preparer:
             "pretrained": self._inputs.identity(pretrained),
             "peft": settings.peft and settings.peft.identity(),
         }
-        objective = settings.objective.identity(without=("teacher_revision",)) | {
-            "teacher": self._inputs.identity(teacher)
-        }
+        objective = settings.objective.identity(without=("teacher_revision",))
+        objective["teacher"] = self._inputs.identity(teacher)
         user_code, imported_code = self._snapshot.user_code(settings.user_files())
         run = Prepared(
             settings=settings,
@@ -151,8 +150,8 @@ def _require_work_for_all_ranks(settings: Settings) -> None:
     micro_batches = min(train.batch_sizes) // (1 if train.micro_batch_size == "auto" else train.micro_batch_size)
     if ranks % train.context_parallel:
         raise UserError(
-            f"train.context_parallel: is {train.context_parallel}, so the number of ranks must be a multiple of it, and "
-            f"it is {ranks}; change resources.nodes or resources.devices_per_node"
+            f"train.context_parallel: is {train.context_parallel}, so the number of ranks must be a multiple of it, "
+            f"and it is {ranks}; change resources.nodes or resources.devices_per_node"
         )
     if ranks > micro_batches * train.context_parallel:
         raise UserError(

@@ -87,11 +87,9 @@ def _phase_peaks(spec: EngineSpec, backends: Backends, device: torch.device, dep
     for holder in [module for module in skeleton.modules() if isinstance(module, nn.ModuleList)]:
         if list(holder) == blocks_of(skeleton):
             del holder[depth:]
-    teacher = (
-        teacher_skeleton(spec, backends.precision, teacher_attention(spec, backends.attention))
-        if spec.teacher
-        else None
-    )
+    teacher = None
+    if spec.teacher:
+        teacher = teacher_skeleton(spec, backends.precision, teacher_attention(spec, backends.attention))
     with fake_tensors(nn.ModuleList([skeleton, teacher or nn.Module()]), device), _PhaseTracker(device) as tracker:
         engine = Engine(spec, backends, device, resuming=True, skeleton=skeleton, teacher_skeleton=teacher)
         tracker.follow(blocks_of(skeleton))

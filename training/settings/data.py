@@ -147,9 +147,7 @@ class Source(Section):
         if (self.chosen is None) != (self.rejected is None):
             raise ValueError("`chosen` and `rejected` go together")
         if self.chosen and (self.completion or self.messages or self.text != "text" or self.split_turns):
-            raise ValueError(
-                "`chosen` and `rejected` go with `prompt`, not `completion`, `messages`, `text` or `split_turns`"
-            )
+            raise ValueError("`chosen` and `rejected` exclude `completion`, `messages`, `text` and `split_turns`")
         if not self.chosen and (self.prompt is None) != (self.completion is None):
             raise ValueError("`prompt` and `completion` go together")
         if (self.text != "text") + (self.prompt is not None) + (self.messages is not None) > 1:

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
+from training.batches.samples import MicroBatch
 from training.engine.backends import warn_once
 from training.engine.between_ranks import from_all_ranks, from_first_rank
 from training.engine.engine import Engine
@@ -44,11 +45,7 @@ class Probes:
             return []
         first, engine, rows = from_first_rank(batch.micro_batches[0]), self._engine, []
         for name in due:
-            arrays = (first.input_ids, first.targets, first.position_ids)
-            ids, targets, positions = (
-                None if each is None else torch.tensor(each, device=engine.device) for each in arrays
-            )
-            before, call = self._sums(), partial(self._call, name, ProbeBatch(ids, targets, positions, step))  # type: ignore[arg-type]
+            before, call = self._sums(), partial(self._call, name, _copied(first, step, engine.device))
             outcome = engine.look(derive_seed(engine.spec.seed, step, "probe"), call)
             outcomes, changed = zip(*from_all_ranks((outcome, not before.equal(self._sums()))), strict=True)
             if any(changed):
@@ -73,9 +70,7 @@ class Probes:
                 function: Callable[..., Any] = load_definition(self._functions[name], "function")
                 found = function(model, batch)
                 named = {f"{name}.{key}": found[key] for key in found} if isinstance(found, Mapping) else {name: found}
-                return {
-                    key: float(each.full_tensor() if isinstance(each, DTensor) else each) for key, each in named.items()
-                }
+                return {key: _number(value) for key, value in named.items()}
             except Exception as error:
                 return str(error) if isinstance(error, UserError) else f"{type(error).__name__}: {error}"
 
@@ -83,3 +78,13 @@ class Probes:
         """A cheap stand-in for the weights themselves, in comparing them before and after."""
         shards = [local(tensor) for tensor in self._engine.weights().values() if tensor.is_floating_point()]
         return torch.stack([shard.sum(dtype=torch.float32) for shard in shards]).nan_to_num()
+
+
+def _copied(batch: MicroBatch, step: int, device: torch.device) -> ProbeBatch:
+    copy = partial(torch.tensor, device=device)
+    positions = None if batch.position_ids is None else copy(batch.position_ids)
+    return ProbeBatch(copy(batch.input_ids), copy(batch.targets), positions, step)
+
+
+def _number(value: Any) -> float:
+    return float(value.full_tensor() if isinstance(value, DTensor) else value)
