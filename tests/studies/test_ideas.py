@@ -135,7 +135,7 @@ def test_runs_share_their_steps_and_one_check_until_their_ramps_part(new_lab):
         "check data and model of flat and 4 more"
     ]
     lab.set({"runs.wide": {"model.settings.hiden_size": 32}})
-    with pytest.raises(UserError, match="run wide: model.settings.hiden_size"):
+    with pytest.raises(UserError, match=r"run wide: model\.settings\.hiden_size"):
         lab.run(("scan", "train_tokenizer", "tokenize", "check"))
 
 
