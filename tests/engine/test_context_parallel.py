@@ -84,7 +84,7 @@ DYNAMIC = tiny.GROUPED | {"rope_scaling": {"rope_type": "dynamic", "factor": 2.0
     [
         ({"architecture": "mamba", "model": {"settings": MAMBA}}, "mamba .* more than plain attention"),
         ({"architecture": "mistral"}, "mistral .* sliding window"),
-        ({"architecture": "gemma2"}, "gemma2 .* soft cap"),
+        ({"architecture": "gemma2"}, "gemma2 .* more than plain attention"),
         ({"architecture": f"{own_code.__file__}:Net"}, "own_code.py:Net .* your own class"),
         ({"model": {"settings": tiny.GROUPED | {"num_attention_heads": 3}}}, "llama .* 3 attention heads"),
         ({"model": {"settings": DYNAMIC}}, "llama .* rotary"),
