@@ -3,7 +3,7 @@
 import math
 import textwrap
 from pathlib import Path
-from typing import get_args
+from typing import Any, get_args
 
 import matplotlib as mpl
 from matplotlib.artist import Artist
@@ -128,7 +128,7 @@ def draw_chart(axes: Axes, chart: Chart, runs: list[Run]) -> dict[str, Artist]:
     _fit_to_calmest(axes, chart)
     for fate, (marker, colour) in MARKS.items():
         if places := [mark.x for mark in chart.marks if mark.fate == fate]:
-            at_top = {"transform": axes.get_xaxis_transform(), "linestyle": "", "markersize": 4}
+            at_top: dict[str, Any] = {"transform": axes.get_xaxis_transform(), "linestyle": "", "markersize": 4}
             [handles[fate]] = axes.plot(places, [0.96] * len(places), marker=marker, color=colour, **at_top)
     axes.set(xlabel=_literal(chart.against or "Step"), ylabel=_literal(textwrap.fill(chart.title, TITLE_CHARACTERS)))
     if chart.against is None:
@@ -180,7 +180,7 @@ def _draw_line(axes: Axes, chart: Chart, line: Line, colour: str) -> Artist:
         axes.fill_between(curve.index, curve - line.spread, curve + line.spread, color=colour, alpha=0.2, linewidth=0)
     elif line.spread is not None:
         axes.errorbar(curve.index, curve, line.spread.fillna(0), color=colour, linestyle="none", linewidth=0.7)
-    style = {"color": colour, "marker": "o" if len(curve) <= 25 else ""} | LINE_STYLES[line.style]
+    style: dict[str, Any] = {"color": colour, "marker": "o" if len(curve) <= 25 else ""} | LINE_STYLES[line.style]
     return axes.plot(curve.index, curve.to_numpy(), **style)[0]
 
 

@@ -57,7 +57,7 @@ def alike_but_for(runs: list[Run], *keys: str) -> list[list[Run]]:
     """Groups of runs that compute the same, were it not for the seed and these settings."""
     free = tuple(f"{key}." for key in {"seed", *INCIDENTAL, *keys})
 
-    def identity(run: Run) -> str:
+    def identity(run: Run) -> tuple[str, str]:
         return _identity(run, {key: value for key, value in run.settings.items() if not f"{key}.".startswith(free)})
 
     return list(group_by(runs, identity).values())

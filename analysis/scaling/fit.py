@@ -30,9 +30,9 @@ class Fit:
     @cached_property
     def resampled(self) -> list[Law]:
         """The bootstrap: the laws of tables whose rows are drawn from this one's, with repeats."""
-        random, table = np.random.default_rng(_SEED), self.points[COLUMNS].to_numpy()
-        draws = random.integers(len(table), size=(RESAMPLES, len(table)))
-        return [search_law(*table[rows].T, near=self.law) for rows in draws]
+        sizes, tokens, losses = self.points[COLUMNS].to_numpy().T
+        draws = np.random.default_rng(_SEED).integers(len(losses), size=(RESAMPLES, len(losses)))
+        return [search_law(sizes[rows], tokens[rows], losses[rows], near=self.law) for rows in draws]
 
     @property
     def intervals(self) -> dict[str, Interval]:

@@ -146,7 +146,7 @@ class Engine:
         """The summed loss of this rank's batch and its parts, in eval mode. A rank without a batch passes None."""
         inputs = idle_inputs(self.device) if batch is None else to_device(self._with_reference(batch), self.device)
         with self._looking():
-            sums = self._root.score(inputs, teacher=self._teacher and self._teacher.head(inputs))[1]
+            sums = self._root.score(inputs, teacher=self._teacher.head(inputs) if self._teacher else None)[1]
         return dict(zip(self._root.names, sums.tolist(), strict=True))
 
     def row_log_probs(self, batch: MicroBatch | None) -> list[float]:
@@ -229,7 +229,7 @@ class Engine:
             batch = self._with_reference(batches[turn]) if turn < len(batches) else None
             _seed_device(self.device, derive_seed(self.spec.seed, step, first + self._rank))
             inputs = self._rounds.inputs(batch, self.device)
-            scaled, sums = self._root.score(inputs, factor, self._teacher and self._teacher.head(inputs))
+            scaled, sums = self._root.score(inputs, factor, self._teacher.head(inputs) if self._teacher else None)
             scaled.backward()
             if batch is not None:
                 all_sums[first + self._rank] = sums

@@ -42,7 +42,9 @@ class LocalActions:
 
     def warm_up(self, snapshot: Path, stages: Collection[str], *, on_cpus: bool) -> None:
         """Begins the imports for those of these stages that have slow ones, while other actions run."""
-        groups = {RESULT_STAGES: RESULT_MODULES, **({MODEL_STAGES: MODEL_MODULES} if on_cpus else {})}
+        groups: dict[tuple[str, ...], tuple[str, ...]] = {RESULT_STAGES: RESULT_MODULES}
+        if on_cpus:
+            groups[MODEL_STAGES] = MODEL_MODULES
         for group, modules in groups.items():
             if group[0] not in self._warm and any(stage in stages for stage in group):
                 self._warm |= dict.fromkeys(group, WarmProcess(modules, QUIET_LIBRARIES | importing_from(snapshot)))

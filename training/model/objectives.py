@@ -88,7 +88,7 @@ def check_objective(spec: EngineSpec, vocabulary: int) -> None:
 
 def _function(spec: EngineSpec) -> Callable[[Predictions], Values]:
     settings = spec.objective
-    built_in = {
+    built_in: dict[str, Callable[[Predictions], Values]] = {
         "cross_entropy": partial(cross_entropy, z_loss=settings.z_loss),
         "dpo": partial(dpo, beta=settings.beta),
         "distill": partial(distill, temperature=settings.temperature, weight=settings.weight),

@@ -38,7 +38,8 @@ class Comparison:
 
     def losers(self, losses: dict[str, float]) -> dict[str, Stop]:
         scores = [_score([losses[name] for name in contender]) for contender in self.contenders]
-        ranking, stops = sorted(scores), {}
+        ranking = sorted(scores)
+        stops: dict[str, Stop] = {}
         for contender, score in zip(self.contenders, scores, strict=True):
             if (rank := ranking.index(score) + 1) > self.places:
                 reason = f"Stopped at step {self.step}, where {_in_words(score, len(contender))}"

@@ -76,7 +76,7 @@ class _Solver:
     def _setting(self, dotted: str) -> Any:
         key, values = tuple(dotted.split(".")), self._document.values
         for depth, part in enumerate(key, 1):
-            name = next((name for name, _ in _items(values) if str(name) == part), _ABSENT)
+            name: Any = next((name for name, _ in _items(values) if str(name) == part), _ABSENT)
             if name is _ABSENT:
                 raise self._mistake(f"{dotted} is not written in the settings; give its whole dotted key, and a value")
             if is_formula(values[name]):

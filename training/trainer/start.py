@@ -84,8 +84,9 @@ def start_trainer(spec: RunSpec, attempt: Attempt, device: torch.device, watch: 
         warnings += _change_of_device(resumed, device)
         setup = _describe(engine) | {"step": resumed.step if resumed else 0, "warnings": warnings}
         origins = {"code": spec.provenance["fingerprints"]["code"], "git": spec.provenance["git"]}
-        first = attempt.note("setup") or setup | origins | {"rollbacks": len(spec.trajectory.rollbacks), "warnings": []}
-        attempt.write_note("setup", **first | {"warnings": first["warnings"] + warnings})
+        first = attempt.note("setup")  # there already if a rollback has brought this attempt here again
+        note = first or setup | origins | {"rollbacks": len(spec.trajectory.rollbacks)}
+        attempt.write_note("setup", **note | {"warnings": first.get("warnings", []) + warnings})
         notify(f"{spec.name}: from step {setup['step']} on {dist.get_world_size()} rank(s) with {setup['backends']}")
         if cost := cost_of_determinism(spec.engine, hardware, engine.backends):
             notify(cost)

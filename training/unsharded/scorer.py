@@ -46,7 +46,7 @@ class Scorer:
             if batch and self._references:
                 batch = self._references.attach(batch)
             inputs = to_device(batch, device) if batch else idle_inputs(device)
-            values = root.score(inputs, teacher=self._teacher and self._teacher.head(inputs))[1]
+            values = root.score(inputs, teacher=self._teacher.head(inputs) if self._teacher else None)[1]
             return dict(zip(root.names, values.tolist(), strict=True))
 
         return sums
