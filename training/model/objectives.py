@@ -7,6 +7,7 @@ import inspect
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
+from typing import Any
 
 import torch
 from torch import nn
@@ -96,8 +97,9 @@ def _function(spec: EngineSpec) -> Callable[[Predictions], Values]:
     if settings.name in built_in:
         return built_in[settings.name]
     definition = load_definition(settings.name, "objective.name")
+    make: Any = definition if inspect.isclass(definition) else partial(partial, definition)
     try:
-        function = (definition if inspect.isclass(definition) else partial(partial, definition))(**settings.settings)
+        function = make(**settings.settings)
     except TypeError as error:
         raise UserError(f"objective.settings: your class is called with these keys: {error}") from None
     if isinstance(function, nn.Module) and list(function.parameters()):
