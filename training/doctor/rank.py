@@ -19,7 +19,7 @@ ROUNDS = 3
 SIGNAL_SECONDS = 60
 
 
-class Probe:
+class Examination:
     def __init__(self, folder: Path) -> None:
         self._watch, self._folder = Watch(), folder
         self._on_gpu = read_json(folder / "resources.json")["device"] == "cuda"
@@ -116,5 +116,5 @@ class Probe:
 
 
 if __name__ == "__main__":
-    Probe(Path(sys.argv[1])).run()
+    Examination(Path(sys.argv[1])).run()
     os._exit(0)

@@ -8,18 +8,18 @@ from torch import nn
 from training.devices.catalog import find_gpu
 from training.model.structure import logical_size, output_layer_of
 
-PROBE_SIZES = (256, 512, 1024, 2048, 4096)
-PROBE_SECONDS = 0.002
+TRIAL_SIZES = (256, 512, 1024, 2048, 4096)
+TRIAL_SECONDS = 0.002
 
 
 def peak_flops(device: torch.device, dtype: torch.dtype) -> float:
     """The maker's figure where there is one. Otherwise the fastest of a few matrix products, as they run here."""
     if dtype.itemsize == 2 and (listed := listed_peak_flops(device)):
         return listed
-    for size in PROBE_SIZES:
+    for size in TRIAL_SIZES:
         matrices = torch.ones(3, size, size, dtype=dtype, device=device)
         seconds = min(_time_product(*matrices) for _ in range(5))
-        if seconds > PROBE_SECONDS:
+        if seconds > TRIAL_SECONDS:
             break
     return 2 * size**3 / seconds
 

@@ -15,13 +15,13 @@ from training.tokenizing.fields import BadRecord
 # Some templates print today's date, which would make the tokens depend on it.
 TEMPLATE_DATE = datetime(2025, 1, 1)
 # Lone surrogates, which no valid text holds.
-BREAK, PROBE, OTHER = "\udc00", "\udc01", "\udc02"
+BREAK, MARK, OTHER = "\udc00", "\udc01", "\udc02"
 _ESCAPED_BREAK = re.compile(r"(.)\\udc00")
 
 THINKING = {"enable_thinking": True, "thinking": True}  # as templates call the switch
 
 _QUESTION, _ANSWER = {"role": "user", "content": "Q"}, {"role": "assistant", "content": "A"}
-_FUNCTION = {"name": PROBE, "arguments": {"x": 1}}
+_FUNCTION = {"name": MARK, "arguments": {"x": 1}}
 _PARAMETERS = {"type": "object", "properties": {"x": {"type": "integer", "description": "X"}}, "required": ["x"]}
 _TOOLS = [{"type": "function", "function": {"name": OTHER, "description": "F", "parameters": _PARAMETERS}}]
 _CALL_ID = "call00001"
@@ -90,7 +90,7 @@ class ChatTemplate:
 
     @cached_property
     def reasoning_keys(self) -> list[str]:
-        return [key for key in REASONING_KEYS if PROBE in self._try([_QUESTION, _ANSWER | {key: PROBE}])][:1]
+        return [key for key in REASONING_KEYS if MARK in self._try([_QUESTION, _ANSWER | {key: MARK}])][:1]
 
     @cached_property
     def _calling(self) -> Message:
@@ -103,7 +103,7 @@ class ChatTemplate:
             for call in calls
         ]
         printed = ((form, self._try([_QUESTION, form], _TOOLS)) for form in forms)
-        return next((form for form, text in printed if PROBE in text and "{'x': 1}" not in text), forms[0])
+        return next((form for form, text in printed if MARK in text and "{'x': 1}" not in text), forms[0])
 
     @property
     def _call_form(self) -> dict[str, Any]:
@@ -120,19 +120,19 @@ class ChatTemplate:
     def lead(self, role: str, *, thinks: bool) -> tuple[str, int] | None:
         """What a model is given between a message of this role and its answer, and how much of it ends the message."""
         if (role, thinks) not in self._leads:
-            messages = self._with_call(PROBE) if role == "tool" else [{"role": role, "content": PROBE}]
+            messages = self._with_call(MARK) if role == "tool" else [{"role": role, "content": MARK}]
             options = THINKING if thinks else {}
             prompted, plain = (
                 self._try(messages, add_generation_prompt=prompts, **options) for prompts in (True, False)
             )
-            lead, ending = prompted.rpartition(PROBE)[2], plain.rpartition(PROBE)[2]
-            self._leads[role, thinks] = (lead, common_length(lead, ending)) if PROBE in prompted else None
+            lead, ending = prompted.rpartition(MARK)[2], plain.rpartition(MARK)[2]
+            self._leads[role, thinks] = (lead, common_length(lead, ending)) if MARK in prompted else None
         return self._leads[role, thinks]
 
     @cached_property
     def answer_closer(self) -> str | None:
         """The control token with which a model ends an answer, if that is the same wherever the answer stands."""
-        last = [_QUESTION, _ANSWER | {"content": PROBE}]
+        last = [_QUESTION, _ANSWER | {"content": MARK}]
         return self._closer(self._try(last), self._try([*last, _QUESTION, _ANSWER]))
 
     @cached_property
@@ -141,9 +141,9 @@ class ChatTemplate:
         return self._closer(self._try(last), self._try([*last, self._with_call("R")[-1], _ANSWER]))
 
     def _closer(self, as_last: str, followed: str) -> str | None:
-        if PROBE not in as_last:
+        if MARK not in as_last:
             return None
-        tail, gap = as_last.partition(PROBE)[2], followed.partition(PROBE)[2]
+        tail, gap = as_last.partition(MARK)[2], followed.partition(MARK)[2]
         shared = list(self._special.finditer(tail[: common_length(tail, gap)] if gap else tail))
         # A template that prompts for the next turn unasked has more after the token than an end of text.
         is_last = shared and tail[shared[-1].end() :].strip() in ("", self._variables.get("eos_token"))

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from functools import lru_cache
 from typing import NamedTuple
 
-from training.tokenizing.chat_template import PROBE, ChatTemplate, common_length
+from training.tokenizing.chat_template import MARK, ChatTemplate, common_length
 from training.tokenizing.conversations import REASONING, Conversation, Message, function_of, with_function
 from training.tokenizing.fields import BadRecord
 
@@ -61,7 +61,7 @@ class Locator:
         self, slotted: list[Message], conversation: Conversation, parts: list[Part], index: int, text: str
     ) -> Span | None:
         def fill(value: str) -> str:
-            return _SLOT.sub(lambda slot: PROBE if int(slot[1]) == index else parts[int(slot[1])].text, value)
+            return _SLOT.sub(lambda slot: MARK if int(slot[1]) == index else parts[int(slot[1])].text, value)
 
         messages, number = list(conversation.messages), parts[index].message
         messages[number] = slotted[number] | {
