@@ -31,7 +31,8 @@ SETTINGS = {
     "data.sequence_length": 16,
     "train.global_batch_size": 8,
     "train.micro_batch_size": 2,
-    "checkpoint": {"every_steps": 2, "keep_last": 1},
+    "checkpoint.every_steps": 2,
+    "checkpoint.keep_last": 1,
     "evaluation": {"every_steps": None, "at_start": False, "samples": 4},
     "resources.max_restarts": 100,
 }

@@ -76,8 +76,10 @@ def write_named_files(lab):
     for name in JSON_LINES:
         with pa.output_stream(made(name)) as file:
             file.write("".join(json.dumps(each) + "\n" for each in records).encode())
-    for name in ("input.txt", "plays.txt", "book.txt", "notes/1.md"):
+    for name in ("input.txt", "plays.txt", "book.txt"):
         made(name).write_text("\n\n".join(each["text"] for each in records))
+    for number in range(100):
+        made(f"notes/{number}.md").write_text("\n".join(each["text"] for each in records[number::100]))
     for suffix in (".bin", ".idx"):
         shutil.copy(lab.folder / f"data/megatron/wiki_text_document{suffix}", lab.folder)
     pyarrow.parquet.write_table(pa.Table.from_pylist(records), made("data/train-0.parquet"))
