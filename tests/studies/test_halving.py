@@ -61,6 +61,7 @@ def test_a_killed_study_ends_with_the_winner_as_trained_alone_and_a_rule_of_ones
     lab.snakemake(targets=("results/tiny/runs/lr=0.0001/", str(archive.relative_to(lab.folder))))
     assert archive.stat().st_mtime_ns == made
     assert len(lab.table("metrics.csv", "lr=0.0001")) == 5
+    assert lab.stale() == []  # a folder that was written anew, as it was, costs no new report
 
     # To another experiment the model is a plain folder, which not even --forceall makes anew.
     planned = lab.snakemake("-n", "--forceall", "--config", "name=other", targets=(f"archives/{archive.name}",))

@@ -121,7 +121,10 @@ def test_services_get_each_step_once_across_restarts(new_lab, faults, monkeypatc
         model = lab.results / "runs/main/model/model.safetensors"
         assert hub.repos["lab/model"]["main"]["model.safetensors"] == model.read_bytes()
         assert len(wandb.run_ids) == 1
-        assert wandb.states[-3:] == ["failed", "running", "finished"]
+        first_end = wandb.states.index("finished")
+        assert wandb.states[first_end - 2 : first_end] == ["failed", "running"]
+        # An evaluation that ends after the training opens the run again.
+        assert set(wandb.states[first_end::2]) == {"finished"} and wandb.states[-1] == "finished"
         assert any("system.proc.memory.rssMB" in sample for sample in wandb.system_metrics)
         sent = b"".join(body for _, body in wandb.requests)
         assert b"lab/model" in sent and b"hunter2" not in sent

@@ -22,7 +22,8 @@ class Publication:
         graph = self._graph
         arguments = {"runs": [graph.spec_file(run.spec) for run in graph.runs.values()], "swept": self._swept}
         publish = Action("publish", self._key, "write the result files", arguments, graph.all_results)
-        is_current = not (publish.needs or published_alone(self._results)) and self._was_published
+        written_over = any(entry != self._entry_of(name) for name, entry in published_alone(self._results).items())
+        is_current = not (publish.needs or written_over) and self._was_published
         needs = [] if is_current and all(holds_run(run.stored) for run in graph.runs.values()) else [publish]
         key = fingerprint(self._key, self._snapshot.digest_of("analysis/"))
         plots = Action("plots", key, "draw the plots", {"results": self._results}, needs)
@@ -40,13 +41,18 @@ class Publication:
 
     def has_run(self, name: str) -> bool:
         run, alone = self._graph.runs[name].stored, published_alone(self._results)
-        is_same = alone[name] == [self._key_of(name), contents([run])] if name in alone else self._was_published
+        is_same = alone[name] == self._entry_of(name) if name in alone else self._was_published
         return not self._graph.results[name] and is_same and holds_run(run)
 
     def has_model(self, name: str) -> bool:
         run = self._graph.runs[name].stored
         is_due = any(action.stage == "export" for action in self._graph.results[name])
         return not is_due and run.is_exported and holds_model(self._results / "runs" / name / "model", run.export)
+
+    def _entry_of(self, name: str) -> list[str]:
+        """What `published_alone` would hold for a run that was written now. Empty if there is no such run any more."""
+        run = self._graph.runs.get(name)
+        return [self._key_of(name), contents([run.stored])] if run else []
 
     def _key_of(self, name: str) -> str:
         return fingerprint(publication_key([self._graph.runs[name].spec], []), self._code)
