@@ -45,7 +45,7 @@ def test_a_killed_study_ends_with_the_winner_as_trained_alone_and_a_rule_of_ones
 
     archive = lab.folder / "archives/lr=0.01.tar.gz"
     output = lab.snakemake(str(archive.relative_to(lab.folder)))
-    assert "halving at step 5: 1 of 2 runs go on: lr=0.01" in output
+    assert re.search(r"^lr=0.0001 +halved +5 +12 ", output, re.MULTILINE)
     assert lab.outcome("lr=0.01") == finished_lab.outcome()
     assert steps_executed(lab) == 5 + 12
     with (lab.results / "summary.csv").open() as file:
@@ -142,9 +142,10 @@ def test_a_stopped_run_outlasts_gc_and_goes_on_when_it_is_wanted(study):
     assert lab.trained == 4 * 12
 
 
-def test_a_newcomer_displaces_a_run_that_keeps_its_steps(study):
+def test_a_newcomer_displaces_a_run_that_keeps_its_steps(study, capsys):
     lab = study(RATES)
     work(lab)
+    assert "halving at step 3: 2 of 4 runs go on: lr=0.1  lr=0.2\n" in capsys.readouterr().err
     lab.set({"sweep": {"optimizer.lr": [0.01, 0.02, 0.1, 0.2]}})
     assert list(work(lab).values()) == [("finished", 12), ("halved", 6), ("finished", 12), ("halved", 6)]
     assert "at step 3" in lab.spec("lr=0.2").halved

@@ -112,9 +112,10 @@ def test_services_get_each_step_once_across_restarts(new_lab, faults, monkeypatc
         assert wandb.states[-1] == "running"
         os.kill(attempt.note("processes")["pids"][0], signal.SIGKILL)
         faults.release()
-        hub.commit_failures.append(403)
+        hub.commit_failures += [403] * 10  # for each upload, since a later one makes up for those that failed
         assert "lab/model" in lab.snakemake(succeeds=False)
         assert {action.stage for action in lab.stale()} == {"upload"}
+        hub.commit_failures.clear()
         lab.snakemake()
         assert "Nothing to be done" in lab.snakemake()
         assert set(hub.repos["lab/model"]) == {"main", "step-5", "step-10", "step-15", "step-20"}
