@@ -22,6 +22,7 @@ from tests.support.studies import WSD, steps_executed
 from training.actions import run_action
 from training.errors import UserError
 from training.plan.staleness import stale_reasons
+from training.results.files import publish_alone
 from training.results.status import run_status
 from training.run.inventory import Inventory
 from training.settings.halving import Halving
@@ -53,6 +54,11 @@ def test_a_killed_study_ends_with_the_winner_as_trained_alone_and_a_rule_of_ones
     assert [row["step"] for row in lab.table("metrics.csv", "lr=0.0001")] == list("12345")
     assert "place 2 of 2" in lab.manifest("lr=0.0001")["message"]
     assert lab.stale() == []
+    with contextlib.chdir(lab.folder):  # Snakemake may write the model's folder before the report, or after it
+        planner = lab.planner()
+        planner.freeze(plan := planner.plan(), sys.executable)
+        publish_alone(**plan.publication.of_run("lr=0.01", for_model=True).arguments)
+    assert lab.stale() == []
 
     # The model stays what it was, although Snakemake cannot know that until the file is hashed again.
     made = archive.stat().st_mtime_ns
@@ -61,7 +67,6 @@ def test_a_killed_study_ends_with_the_winner_as_trained_alone_and_a_rule_of_ones
     lab.snakemake(targets=("results/tiny/runs/lr=0.0001/", str(archive.relative_to(lab.folder))))
     assert archive.stat().st_mtime_ns == made
     assert len(lab.table("metrics.csv", "lr=0.0001")) == 5
-    assert lab.stale() == []  # a folder that was written anew, as it was, costs no new report
 
     # To another experiment the model is a plain folder, which not even --forceall makes anew.
     planned = lab.snakemake("-n", "--forceall", "--config", "name=other", targets=(f"archives/{archive.name}",))
