@@ -7,6 +7,7 @@ Wall times mean something only on a machine that does nothing else. CPU times in
 
 import argparse
 import contextlib
+import csv
 import ctypes
 import io
 import json
@@ -30,6 +31,8 @@ PR_SET_CHILD_SUBREAPER = 36  # from linux/prctl.h
 class Lap(NamedTuple):
     wall: float
     cpu: float
+    outside: float
+    """The wall time outside the training steps."""
     lines: int
     weights: str
 
@@ -66,8 +69,10 @@ def make_run(checkout: Path) -> Lap:
     with contextlib.suppress(ChildProcessError):
         while True:
             os.wait()
-    manifest = json.loads((checkout / "results/demo/runs/main/manifest.json").read_text())
-    return Lap(wall, _cpu_of_children() - cpu_before, len(call.stdout.splitlines()), manifest["weights_digest"])
+    run = checkout / "results/demo/runs/main"
+    weights = json.loads((run / "manifest.json").read_text())["weights_digest"]
+    in_steps = sum(float(row["step_seconds"]) for row in csv.DictReader((run / "metrics.csv").read_text().splitlines()))
+    return Lap(wall, _cpu_of_children() - cpu_before, wall - in_steps, len(call.stdout.splitlines()), weights)
 
 
 def _cpu_of_children() -> float:
@@ -85,10 +90,11 @@ def main() -> None:
             with tempfile.TemporaryDirectory() as folder:
                 fill(Path(folder))
                 laps[name].append(lap := make_run(Path(folder)))
-            print(f"{name:<8}{lap.wall:7.1f} s wall{lap.cpu:7.1f} s CPU{lap.lines:5} lines", flush=True)
+            times = f"{lap.wall:7.1f} s wall{lap.outside:7.1f} s outside the steps{lap.cpu:7.1f} s CPU"
+            print(f"{name:<8}{times}{lap.lines:5} lines", flush=True)
     if len({lap.weights for each in laps.values() for lap in each}) > 1:
         sys.exit("the weights differ")
-    for figure in ("wall", "cpu"):
+    for figure in ("wall", "outside", "cpu"):
         release, now = (statistics.median(getattr(lap, figure) for lap in each) for each in laps.values())
         print(f"{figure} time, now over release: {now / release:.2f}")
     print("The weights are the same.")
