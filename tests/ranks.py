@@ -9,6 +9,8 @@ import torch
 import torch.distributed as dist
 import torch.multiprocessing
 
+from training.engine import sharding
+
 # Ranks are forked from one server that has done the slow imports already.
 multiprocessing.set_forkserver_preload(["tests.engine.tiny", "transformers.models.llama.modeling_llama", "peft"])
 
@@ -23,6 +25,7 @@ def on_ranks(ranks, function, *arguments, backend="gloo"):
 
 def _run_rank(rank, ranks, folder, backend, function, arguments):
     torch.set_num_threads(1)
+    sharding.SMALL_ON_CPU = 0  # here tiny models stand for large ones
     dist.init_process_group(
         backend, init_method=f"file://{folder}/rendezvous", rank=rank, world_size=ranks, timeout=timedelta(minutes=5)
     )

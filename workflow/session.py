@@ -23,7 +23,7 @@ from targets import NO_SUCH_FILE, RunTarget, mark_current, mark_stale, require_r
 from training.errors import UserError, denial, notify
 from training.launch import jobs
 from training.launch.devices import settle_devices
-from training.launch.local_actions import LocalActions
+from training.launch.local_actions import MODEL_STAGES, LocalActions
 from training.launch.slurm.admission import require_admission
 from training.launch.waiting import OWNER_VARIABLE
 from training.plan.actions import Action
@@ -235,7 +235,7 @@ class Session:
     def _warm_up(self, plan: Plan) -> None:
         if self._runs_own_processes and not self._on_slurm:
             on_cpus = all(run.resources.device == "cpu" for run in self._planner.experiment.runs.values())
-            stages = {action.stage for action in plan.actions} if plan.decided else STAGES
+            stages = {action.stage for action in plan.actions} if plan.decided else MODEL_STAGES
             self._local.warm_up(self._planner.snapshot.folder, stages, on_cpus=on_cpus)
 
     def _announce(self, plan: Plan) -> None:

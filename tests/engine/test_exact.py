@@ -9,7 +9,7 @@ from torch.distributed.fsdp import FSDPModule
 from tests.engine.tiny import SIXTEENS, digest, make_spec, resume, save, start, take_step, write_pretrained
 from tests.model import own_code
 from tests.ranks import on_ranks
-from training.engine import ordered_reduction
+from training.engine import ordered_reduction, sharding
 
 STEPS, CLIP = 3, 0.05
 # Five micro-batches make the last round uneven on 2, 3 and 4 ranks.
@@ -67,6 +67,12 @@ def run_cases(tokenizer):
     return outcomes | {"stock": outcome(engine, range(STEPS))}
 
 
+def run_cases_as_small_models(tokenizer):
+    with mock.patch.object(sharding, "SMALL_ON_CPU", 10**6):
+        assert start(spec_of(tokenizer, "llama-fp32"))._sharding.keeps_weights
+        return {case: outcome(start(spec_of(tokenizer, case)), range(STEPS)) for case in CASES}
+
+
 def run_one_step(tokenizer, folder, step):
     outcomes = {}
     for case in RESUMED:
@@ -89,6 +95,11 @@ def test_same_bits_on_one_to_four_ranks(outcomes, case):
     assert all(result.finite and result.grad_norm > CLIP for result in expected["results"])
     for ranks in (2, 3, 4):
         assert [outcome[case] for outcome in outcomes[ranks]] == [expected] * ranks
+
+
+def test_weights_that_stay_gathered_give_the_same_bits(outcomes, tokenizer):
+    expected = {case: outcomes[1][0][case] for case in CASES}
+    assert on_ranks(3, run_cases_as_small_models, tokenizer) == [expected] * 3
 
 
 def test_stock_reduction_gives_other_bits_but_the_same_curve(outcomes):

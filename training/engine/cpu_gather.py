@@ -19,5 +19,8 @@ class BroadcastAllGather:
     ) -> None:
         shards = output_tensor.view(group.size(), -1)
         shards[group.rank()].copy_(input_tensor)  # free where FSDP has put it there already
-        for rank, shard in enumerate(shards):
-            dist.broadcast(shard, group=group, group_src=rank)
+        broadcasts: list[Any] = [
+            dist.broadcast(shard, group=group, group_src=rank, async_op=True) for rank, shard in enumerate(shards)
+        ]
+        for broadcast in broadcasts:
+            broadcast.wait()

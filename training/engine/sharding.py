@@ -17,6 +17,9 @@ from training.settings.resolved import EngineSpec
 
 # Not zero, so that the trial of the head notices any parameter that acts on the logits.
 PLACEHOLDER_WEIGHT = 0.01
+# Up to this many parameters, the weights stay gathered through a step: they take little room, and CPUs wait for each
+# gather.
+SMALL_ON_CPU = 1_000_000
 
 
 def ranks_per_replica(spec: EngineSpec, ranks: int) -> int:
@@ -37,7 +40,8 @@ class Sharding:
         mesh = _build_mesh(spec, device)
         self.group = mesh.get_group("shard")
         self.is_split = self.group.size() > 1
-        self.keeps_weights = spec.train.sharding == "grad_op" or not self.is_split
+        is_small = device.type == "cpu" and sum(p.numel() for p in root.parameters()) <= SMALL_ON_CPU
+        self.keeps_weights = spec.train.sharding == "grad_op" or is_small or not self.is_split
         self.units: list[Any] = [*independent_blocks(root), root]
         self.reducers: list[OrderedReduceScatter] = []
         policy = MixedPrecisionPolicy(compute_dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)
