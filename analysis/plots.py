@@ -1,7 +1,9 @@
 """summary.csv, and static figures sized for a column of a paper."""
 
 import math
+import multiprocessing
 import textwrap
+import threading
 from pathlib import Path
 from typing import Any, get_args
 
@@ -74,9 +76,24 @@ def write_plots_of(experiment: Experiment, results: Path) -> None:
     for earlier in list(folder.iterdir()):
         if earlier.stem in FIGURES and earlier.suffix[1:] in FORMATS:
             earlier.unlink()
+    named = list(figures.items())
+    if threading.active_count() > 1:  # a fork could copy a lock that another thread holds
+        return _save_figures(named, experiment.runs, folder)
+    # The user waits for the plots with nothing else running, so a second process draws half of them.
+    helper = multiprocessing.get_context("fork").Process(
+        target=_save_figures, args=(named[1::2], experiment.runs, folder)
+    )
+    helper.start()
+    _save_figures(named[::2], experiment.runs, folder)
+    helper.join()
+    if helper.exitcode:
+        raise RuntimeError(f"could not draw {', '.join(name for name, _ in named[1::2])} into {folder}")
+
+
+def _save_figures(figures: list[tuple[str, list[Chart]]], runs: list[Run], folder: Path) -> None:
     with mpl.rc_context(STYLE):
-        for name, charts in figures.items():
-            figure = draw_figure(charts, experiment.runs)
+        for name, charts in figures:
+            figure = draw_figure(charts, runs)
             for extension, metadata in FORMATS.items():
                 figure.savefig(folder / f"{name}.{extension}", metadata=metadata)
                 figure.set_layout_engine(None)  # Once is enough, and it takes half the time.
