@@ -49,7 +49,7 @@ class Train(Section):
     cpu_threads: Count | Literal["auto"] = "auto"
     """Threads per rank. `auto` is 1 under `exact`, where the count decides the bits, and otherwise shares the cores."""
     cpu_kernels: Literal["standard", "onednn"] = "standard"
-    """Who computes fp32 matrix products on a CPU. `onednn` is much faster on AMD processors, and rounds differently."""
+    """Who computes fp32 matrix products on a CPU. `onednn` is faster on AMD's with AVX-512, and rounds differently."""
     fp8: bool = False
     """The blocks' matrix products in 8-bit floats. Needs torchao and an L40S, H100 or later. A CPU emulates it."""
 
