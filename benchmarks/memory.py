@@ -29,8 +29,6 @@ SETTINGS = {
     "data.sequence_length": 16,
     "data.holdout": 0,
     "train": {"steps": 1, "global_batch_size": RANKS, "micro_batch_size": 1},
-    "schedule": {},
-    "evaluation": {},
     "checkpoint": {"every_steps": 1},
     "resources.devices_per_node": RANKS,
     "upload": {"repo": "lab/model", "checkpoints": "all"},
