@@ -17,6 +17,7 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks.variations import planner_for
+from training.plan.identity import upload_key
 from training.run.inventory import Inventory
 from training.run.spec import RunSpec
 from training.store.files import read_json
@@ -72,7 +73,7 @@ def export(run_file: Path) -> None:
 def upload_checkpoint(run_file: Path) -> None:
     from training.services.upload import run
 
-    run(run_file, [1], "uploaded")
+    run(run_file, [1], upload_key(RunSpec.read(run_file), final=False))
 
 
 def peak(work: Callable[..., Any], *calls: tuple[Any, ...]) -> int:
