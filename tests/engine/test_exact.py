@@ -1,19 +1,20 @@
-"""`determinism: exact` gives the same bits on any number of ranks, and across a change of ranks."""
+"""The default, `determinism: exact`, gives the same bits on any number of ranks, and across a change of ranks."""
 
 from unittest import mock
 
 import pytest
 import torch
-from torch.distributed.fsdp import FSDPModule
 
 from tests.engine.tiny import SIXTEENS, digest, make_spec, resume, save, start, take_step, write_pretrained
 from tests.model import own_code
 from tests.ranks import on_ranks
-from training.engine import ordered_reduction, sharding
+from training.engine import engine as engine_module
+from training.engine import sharding
+from training.engine.reduction.methods import Reduction
 
 STEPS, CLIP = 3, 0.05
 # Five micro-batches make the last round uneven on 2, 3 and 4 ranks.
-EXACT = {"determinism": "exact", "global_batch_size": 10, "clip_norm": CLIP}
+EXACT = {"global_batch_size": 10, "clip_norm": CLIP}
 CASES = {
     "llama-fp32": {},
     "llama-bf16-mixed": {"train": {"precision": "bf16-mixed"}},
@@ -59,11 +60,8 @@ def outcome(engine, steps):
 
 def run_cases(tokenizer):
     outcomes = {case: outcome(start(spec_of(tokenizer, case)), range(STEPS)) for case in CASES}
-    with mock.patch.dict(ordered_reduction.ADDED_ONE_BY_ONE, cpu=1):  # as on many GPUs
-        outcomes["one kernel"] = outcome(start(spec_of(tokenizer, "llama-bf16-mixed")), range(STEPS))
-    with mock.patch.object(FSDPModule, "set_custom_reduce_scatter"):
+    with mock.patch.object(engine_module, "build_reduction", lambda sharding, *_: Reduction(sharding)):
         engine = start(spec_of(tokenizer, "llama-fp32"))
-    engine._sharding.reducers.clear()
     return outcomes | {"stock": outcome(engine, range(STEPS))}
 
 
@@ -102,12 +100,11 @@ def test_weights_that_stay_gathered_give_the_same_bits(outcomes, tokenizer):
     assert on_ranks(3, run_cases_as_small_models, tokenizer) == [expected] * 3
 
 
-def test_stock_reduction_gives_other_bits_but_the_same_curve(outcomes):
-    expected = outcomes[1][0]["llama-fp32"]
-    for ranks in (2, 3, 4):
-        stock = outcomes[ranks][0]["stock"]
-        assert stock["state"] != expected["state"]
-        assert stock["results"][-1].loss == pytest.approx(expected["results"][-1].loss, rel=1e-5)
+def test_stock_reduction_follows_the_same_curve_with_bits_that_depend_on_the_ranks(outcomes):
+    expected, stock = outcomes[1][0]["llama-fp32"], [outcomes[ranks][0]["stock"] for ranks in (1, 2, 3)]
+    assert len({each["state"] for each in stock}) == 3
+    for each in stock:
+        assert each["results"][-1].loss == pytest.approx(expected["results"][-1].loss, rel=1e-5)
 
 
 @pytest.mark.parametrize("case", ["gpt2-recomputed", "gpt2-selective"])
@@ -120,24 +117,6 @@ def test_a_run_that_goes_from_two_to_three_to_one_rank(outcomes, tokenizer, tmp_
     for case in RESUMED:
         assert [part[case]["results"][0] for part in parts] == outcomes[1][0][case]["results"]
         assert parts[-1][case]["state"] == outcomes[1][0][case]["state"]
-
-
-def test_adding_in_one_kernel_keeps_the_bits_of_a_run(outcomes):
-    assert all(outcomes[ranks][0]["one kernel"] == outcomes[1][0]["llama-bf16-mixed"] for ranks in (2, 3, 4))
-
-
-@pytest.mark.parametrize("has_total", [False, True])
-def test_512_parts_are_added_in_order_by_a_few_operations(has_total):
-    torch.manual_seed(0)
-    parts = (torch.randn(512, 300) * 10 ** (3 * torch.randn(512, 300))).bfloat16()
-    parts[:, 0] = -0.0
-    total, expected, out = torch.randn(300) if has_total else None, torch.empty(300), torch.empty(300)
-    ordered_reduction.add_one_by_one(total, parts, expected)
-    with torch.profiler.profile() as profile:
-        ordered_reduction.add_in_one_kernel(total, parts.float(), out)
-    assert out.view(torch.int32).equal(expected.view(torch.int32))
-    assert not parts.float().sum(0).equal(expected)  # the order matters for these numbers
-    assert sum(event.cpu_parent is None for event in profile.events()) < 12
 
 
 def products_of_a_step(tokenizer):

@@ -3,11 +3,11 @@
 import pytest
 import torch
 import torch.distributed as dist
+from training.engine.ordered_reduction import add_in_one_kernel, add_one_by_one
 
 from tests.engine import tiny
 from tests.ranks import on_ranks
 from training.engine.hardware import ADA
-from training.engine.ordered_reduction import add_in_one_kernel, add_one_by_one
 
 pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")]
 

@@ -38,11 +38,11 @@ TINY = {
         "architecture": "llama",
         "settings": {"hidden_size": 16, "intermediate_size": 30, "num_hidden_layers": 1, "num_attention_heads": 2},
     },
-    "train": {"steps": 12, "global_batch_size": 6, "micro_batch_size": 2, "determinism": "exact", "clip_norm": 0.5},
+    "train": {"steps": 12, "global_batch_size": 6, "micro_batch_size": 2, "clip_norm": 0.5},
     "optimizer": {"lr": 0.01},
     "schedule": {"name": "constant", "warmup_steps": 2},
     "evaluation": {"samples": 9},
-    "resources": {"device": "cpu"},
+    "resources": {"device": "cpu", "devices_per_node": 1},
 }
 
 

@@ -48,7 +48,8 @@ def main(arguments: Namespace) -> None:
     print(f"\n{_verdict(a, b, parting)}")
     if parting.step:
         print_table([["", "A", "B"], *([f"  {name}", one, other] for name, one, other in parting.figures)])
-        if len(same) == 3 and not origins and (mode := a.settings["train"]["determinism"]) != "exact":
+        mode = a.manifest.get("determinism", a.settings["train"]["determinism"])
+        if len(same) == 3 and not origins and mode != "exact":
             print(f"train.determinism is {mode}. Only `exact` promises the same bits on another number of ranks.")
 
 

@@ -51,7 +51,7 @@ def _experiment(arguments: Namespace) -> Experiment:
             raise UserError(f"--gpu: must be {GPU_NAMES}")
         runs = {}
         for name, run in experiment.runs.items():
-            per_node = GPUS_OF_A_NODE if run.resources.devices_per_node == "auto" else run.resources.devices_per_node
+            per_node = GPUS_OF_A_NODE if run.resources.devices_per_node == "auto" else run.resources.ranks_per_node
             on_gpus = {"device": "cuda", "gpu": arguments.gpu, "devices_per_node": per_node}
             runs[name] = run.model_copy(update={"resources": run.resources.model_copy(update=on_gpus)})
         experiment = dataclasses.replace(experiment, runs=runs)

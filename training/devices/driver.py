@@ -3,6 +3,8 @@
 import ctypes
 import os
 import socket
+import subprocess
+from contextlib import suppress
 
 import torch
 
@@ -35,6 +37,18 @@ def require_gpu() -> None:
             f"{'not set' if visible is None else repr(visible)}. See what `nvidia-smi` lists inside the job"
         )
     raise UserError(f"resources.device: {problem}. To train without GPUs, set it to cpu")
+
+
+def cuda_libraries() -> dict[str, str]:
+    """The versions that this process has loaded, however they were installed. One that does not tell is left out."""
+    found = {"cuda": str(torch.version.cuda), "cudnn": str(torch.backends.cudnn.version())}
+    found["nccl"] = ".".join(map(str, torch.cuda.nccl.version()))
+    with suppress(OSError):
+        found["cublas"] = str(ctypes.CDLL(f"libcublasLt.so.{found['cuda'].partition('.')[0]}").cublasLtGetVersion())
+    with suppress(OSError, subprocess.CalledProcessError):
+        query = ["nvidia-smi", "--query-gpu=driver_version", "--format=csv,noheader"]
+        found["driver"] = subprocess.check_output(query, text=True).partition("\n")[0]
+    return found
 
 
 def _driver_too_old(node: str, driver: tuple[int, int], built_for: str) -> str:

@@ -1,5 +1,6 @@
 """Settles every `auto` of the engine, once and alike on all ranks."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch.distributed as dist
@@ -11,8 +12,16 @@ from training.model.attention import has_short_window, supported_backends
 from training.model.config import build_config, is_user_model
 from training.settings.resolved import Backends, EngineSpec
 
+WHOLE_STEP = 1 << 16  # more micro-batches than any step has
+UNSTEADY = "gave other bits when it ran twice on the same numbers"
 
-def resolve_backends(spec: EngineSpec, hardware: Hardware, stored: Backends | None) -> Backends:
+# Is given the field of `Backends`, a kernel and the precision. Says whether the kernel has repeated its bits.
+Trial = Callable[[str, str, str], bool]
+
+
+def resolve_backends(
+    spec: EngineSpec, hardware: Hardware, stored: Backends | None, trial: Trial = lambda *_: True
+) -> Backends:
     """`stored` is the answer of the run's first start on this kind of device: an `auto` keeps that value."""
     train, on_gpu = spec.train, hardware.capability is not None
 
@@ -21,16 +30,21 @@ def resolve_backends(spec: EngineSpec, hardware: Hardware, stored: Backends | No
 
     def choose(field: str, key: str, setting: str, obstacles: dict[str, str | None]) -> Any:
         """`obstacles` says for each backend, fastest first, why it cannot be used."""
-        best = next(name for name, obstacle in obstacles.items() if not obstacle)
-        wanted = settle(field, setting, best)
-        if not obstacles[wanted]:
+
+        def works(name: str) -> bool:
+            is_last_resort = name == list(obstacles)[-1]
+            if not (obstacles[name] or is_last_resort or spec.determinism == "fast" or trial(field, name, precision)):
+                obstacles[name] = UNSTEADY
+                warn_once(f"{key}: {name} {UNSTEADY}, and is passed over")
+            return not obstacles[name]
+
+        if (wanted := settle(field, setting, None)) and works(wanted):
             return wanted
+        best = next(filter(works, obstacles))
         if setting != "auto":
             raise UserError(f"{key}: {wanted} {obstacles[wanted]}. Set it to auto or {best}")
-        problem = f"{key}: this run started with {wanted}, which {obstacles[wanted]}"
-        if spec.exact:
-            raise UserError(f"{problem}. Under `determinism: exact` it cannot go on with another backend")
-        warn_once(f"{problem}. Going on with {best}, which rounds differently")
+        if wanted:  # the check of the platform decides whether the run may go on
+            warn_once(f"{key}: this run started with {wanted}, which {obstacles[wanted]}. The next best is {best}")
         return best
 
     gpu_precision = "bf16-mixed" if hardware.is_at_least(AMPERE) else "fp16-mixed"
@@ -50,26 +64,28 @@ def resolve_backends(spec: EngineSpec, hardware: Hardware, stored: Backends | No
         attention=choose("attention", "model.attention", spec.model.attention, attention),
         optimizer=choose("optimizer", "optimizer.backend", spec.optimizer.backend, optimizer),
         loss=choose("loss", "train.loss_backend", train.loss_backend, loss),
-        compile=settle("compile", train.compile, on_gpu and compiles and not spec.exact),
+        compile=settle("compile", train.compile, on_gpu and compiles),
         micro_batch_size=_micro_batch_size(spec, precision, hardware, stored),
         cpu_threads=_cpu_threads(spec, hardware, stored),
+        cpu_kernels=settle(
+            "cpu_kernels", train.cpu_kernels, "onednn" if "onednn" in hardware.libraries else "standard"
+        ),
+        sum_group=settle("sum_group", train.sum_group, WHOLE_STEP),
     )
 
 
 def cost_of_determinism(spec: EngineSpec, hardware: Hardware, chosen: Backends) -> str | None:
     """For the log: what `determinism: fast` would do differently on this GPU."""
-    if spec.train.determinism == "fast" or hardware.capability is None:
+    if spec.determinism == "fast" or hardware.capability is None:
         return None
     unbound = spec.model_copy(update={"train": spec.train.model_copy(update={"determinism": "fast"})})
     fast = resolve_backends(unbound, hardware, None)
     costs = {
         f"attention through {chosen.attention} instead of {fast.attention}": chosen.attention != fast.attention,
         "a deterministic backward pass of attention, reported to be up to half as fast": chosen.attention != "eager",
-        "no compilation, unless train.compile is true": fast.compile and not chosen.compile,
-        "an all-to-all for the gradients": spec.exact and dist.get_world_size() > 1,
     }
     listed = "; ".join(cost for cost, applies in costs.items() if applies)
-    return f"`determinism: {spec.train.determinism}` costs, beside `fast`: {listed}" if listed else None
+    return f"`determinism: {spec.determinism}` costs, beside `fast`: {listed}" if listed else None
 
 
 def warn_once(message: str) -> None:
@@ -87,7 +103,7 @@ def _attention_obstacles(spec: EngineSpec, hardware: Hardware, precision: str) -
     obstacles = {
         "flash3": _missing("flash-attn 3", hardware) or _unless(is_hopper, "needs an H100 or H200") or in_16_bits,
         "cudnn": _unless(hardware.is_at_least(HOPPER), "needs an H100 or a later GPU")
-        or _unless(spec.train.determinism == "fast", "has no deterministic backward pass")
+        or _unless(spec.determinism == "fast", "has no deterministic backward pass")
         or _unless(is_plain, "has no kernel for isolated documents or a sliding window")
         or in_16_bits,
         "flash": _missing_flash(hardware) or in_16_bits,
@@ -112,8 +128,10 @@ def _unless(condition: bool, obstacle: str) -> str | None:
 def _cpu_threads(spec: EngineSpec, hardware: Hardware, stored: Backends | None) -> int:
     if spec.train.cpu_threads != "auto":
         return spec.train.cpu_threads
-    # Never more than the share of cores, which shrinks when a run resumes on more ranks.
-    return 1 if spec.exact else min(hardware.cores, stored.cpu_threads if stored else hardware.cores)
+    # The count decides the bits, so it stays even where the threads have to share a core.
+    if stored and spec.determinism != "fast":
+        return stored.cpu_threads
+    return 1 if spec.exact else hardware.cores
 
 
 def _micro_batch_size(spec: EngineSpec, precision: str, hardware: Hardware, stored: Backends | None) -> int:

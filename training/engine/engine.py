@@ -1,12 +1,14 @@
 """The model, its optimizer and one training step, on any number of ranks."""
 
 import math
+import random
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 import torch.distributed as dist
 from torch import Tensor
@@ -18,6 +20,8 @@ from training.engine.flops import flops_per_token
 from training.engine.initial_weights import fill_initial_weights
 from training.engine.norms import measure_norms
 from training.engine.process import configure_process, keep_freed_memory
+from training.engine.reduction.methods import build_reduction
+from training.engine.reduction.order import Deal
 from training.engine.rounds import Rounds
 from training.engine.sharding import Sharding
 from training.engine.teacher import ShardedTeacher
@@ -74,7 +78,7 @@ class Engine:
         """
         self.spec, self.backends, self.device = spec, backends, device
         self._rank, self._ranks = dist.get_rank(), dist.get_world_size()
-        self._rounds, self._scratch = Rounds(spec, backends), scratch
+        self._scratch = scratch
         configure_process(spec, backends, device)
 
         self.module = _unsharded_model(spec, backends, device, skeleton)
@@ -85,6 +89,8 @@ class Engine:
         objective = build_objective(spec, embedding_rows(spec, self.module))
         self._root = ModelWithLoss(self.module, objective, _loss_kernel(backends, device))
         self._sharding = Sharding(self._root, spec, COMPUTE_DTYPE[backends.precision], device)
+        self._reduction = build_reduction(self._sharding, spec, backends)
+        self._rounds = Rounds(spec, backends, self._reduction.team)
         with self._uncompiled():
             self._root.fuse_head(device)
         self._sharding.release_weights()
@@ -115,7 +121,7 @@ class Engine:
     ) -> StepResult:
         """One update from this rank's `micro_batches()`. `before_update` sees the gradients before clipping."""
         terms, scale = max(terms, 1), self._scaler.scale if self._scaler else 1.0
-        sums = self._accumulate_gradients(step, batches, scale / terms)
+        sums = self._accumulate_gradients(step, self._rounds.deal(step), batches, scale / terms)
         if self._scaler:
             self._optimizer.scale_gradients(1 / scale)
         if before_update:
@@ -139,8 +145,16 @@ class Engine:
 
     def dry_passes(self, step: int, batches: list[MicroBatch]) -> None:
         """A step's forward and backward passes, without any effect on the run."""
-        self._accumulate_gradients(step, batches, 1.0)
+        self._accumulate_gradients(step, self._rounds.deal(step), batches, 1.0)
         self._optimizer.zero_grad()
+
+    def gradients_of(self, batch: MicroBatch) -> dict[str, Tensor]:
+        """From a single round in which each rank computes its batch. The weights stay as they are."""
+        one_round = Deal(self._ranks, self._ranks, self._reduction.team)
+        self._accumulate_gradients(0, one_round, [batch], 1 / max(batch.terms, 1))
+        gradients = {name: each.grad for name, each in self._optimizer.parameters.items() if each.grad is not None}
+        self._optimizer.zero_grad()
+        return gradients
 
     def sums(self, batch: MicroBatch | None) -> dict[str, float]:
         """The summed loss of this rank's batch and its parts, in eval mode. A rank without a batch passes None."""
@@ -212,28 +226,23 @@ class Engine:
         for weight, copy in zip(weights, copies, strict=True):
             weight.copy_(copy)
 
-    def _accumulate_gradients(self, step: int, batches: list[MicroBatch], factor: float) -> Tensor:
+    def _accumulate_gradients(self, step: int, deal: Deal, batches: list[MicroBatch], factor: float) -> Tensor:
         """Returns the objective's sums for each share of the global batch, with zeros for those of other ranks."""
-        if len(batches) != len(self.micro_batches(step)):
-            raise ValueError(f"expected {len(self.micro_batches(step))} micro-batches, got {len(batches)}")
-        count = self._rounds.shares(step)
-        all_sums = torch.zeros(count, len(self._root.names), dtype=torch.float64, device=self.device)
-        # Dropout would set a pair apart from its reference by chance alone.
-        if not self._root.training and not self.spec.has_pairs:
-            self._root.train()
-        for turn, first in enumerate(range(0, count, self._ranks)):
-            remaining = count - first
-            self._sharding.begin_round(min(remaining, self._ranks), is_last=remaining <= self._ranks)
-            if self._sharding.reducers:
-                self._optimizer.zero_grad()  # they carry the sum, so FSDP must assign their result, not add it
-            batch = self._with_reference(batches[turn]) if turn < len(batches) else None
-            _seed_device(self.device, derive_seed(self.spec.seed, step, first + self._rank))
+        shares = [deal.share(self._rank, turn) for turn in range(deal.rounds)]
+        if len(batches) != (expected := len(shares) - shares.count(None)):
+            raise ValueError(f"expected {expected} micro-batches, got {len(batches)}")
+        all_sums = torch.zeros(deal.shares, len(self._root.names), dtype=torch.float64, device=self.device)
+        self._root.train(not self.spec.has_pairs)  # dropout would set a pair apart from its reference by chance alone
+        for turn, share in enumerate(shares):
+            self._reduction.begin_round(deal, turn)
+            batch = None if share is None else self._with_reference(batches[turn])
+            _seed_device(self.device, derive_seed(self.spec.seed, step, share or 0))
             inputs = self._rounds.inputs(batch, self.device)
             scaled, sums = self._root.score(inputs, factor, self._teacher.head(inputs) if self._teacher else None)
             scaled.backward()
-            if batch is not None:
-                all_sums[first + self._rank] = sums
-        self._sharding.end_step()
+            self._reduction.end_round(deal, turn)
+            if share is not None:
+                all_sums[share] = sums
         if self._teacher:
             self._teacher.release_weights()
         return all_sums
@@ -284,6 +293,9 @@ def _loss_kernel(backends: Backends, device: torch.device) -> Kernel:
 
 
 def _seed_device(device: torch.device, seed: int) -> None:
+    """Also the generators that a user's code may draw from."""
+    random.seed(seed)
+    np.random.seed(seed % 2**32)
     torch.default_generator.manual_seed(seed)
     if device.type == "cuda":
         torch.cuda.manual_seed(seed)

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 import torch
 
+from training.devices.cpu import host_memory, processor_name, usable_cores
 from training.engine.between_ranks import from_all_ranks
 
 # `amp_C` holds the kernels of NVIDIA's apex. PyPI's `apex` is an unrelated package.
@@ -26,6 +27,7 @@ class Hardware:
     capability: tuple[int, int] | None = None
     """None for a CPU."""
     libraries: frozenset[str] = frozenset()
+    """Those that are there, and faster on this device than torch's own kernels."""
 
     def is_at_least(self, architecture: tuple[int, int]) -> bool:
         return self.capability is not None and self.capability >= architecture
@@ -45,11 +47,11 @@ def common_hardware(device: torch.device, devices_per_node: int) -> Hardware:
 
 
 def own_hardware(device: torch.device, devices_per_node: int) -> Hardware:
-    node_cores = os.cpu_count() or 1
-    own_cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else node_cores
-    cores = max(1, min(own_cores, node_cores // devices_per_node))
+    cores = max(1, min(usable_cores(), (os.cpu_count() or 1) // devices_per_node))
     if device.type != "cuda":
-        return Hardware("CPU", os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"), cores)
+        has_avx512 = torch.backends.cpu.get_cpu_capability() == "AVX512"
+        suits_onednn = has_avx512 and "AMD" in processor_name() and torch.backends.mkldnn.is_available()
+        return Hardware("CPU", host_memory(), cores, libraries=frozenset({"onednn"} if suits_onednn else ()))
     gpu = torch.cuda.get_device_properties(device)
     libraries = frozenset(name for name, modules in GPU_LIBRARIES.items() if all(map(_imports, modules)))
     return Hardware(gpu.name, gpu.total_memory, cores, (gpu.major, gpu.minor), libraries)

@@ -1,29 +1,58 @@
 """What `micro_batch_size: auto` comes to. It is an estimate: trying sizes out would depend on the free memory."""
 
-from training.engine.sharding import ranks_per_replica
+from typing import Any
+
+from training.devices.cpu import host_memory
+from training.engine.sharding import SMALL_ON_CPU, ranks_per_replica
 from training.model.build import build_skeleton
 from training.model.precision import COMPUTE_DTYPE
-from training.model.structure import blocks_of
+from training.model.structure import blocks_of, count_parameters
 from training.model.teacher import teacher_skeleton
 from training.optim.choices import state_bytes
 from training.settings.resolved import EngineSpec
 
 # Larger micro-batches than this are no faster.
 ENOUGH_TOKENS = {"cpu": 2048, "cuda": 32768}
-# Under `exact` the size must suit any later allocation, so it is chosen as if for this many ranks.
-EXACT_RANKS = 8
+# Under `exact` the size must suit any later allocation, so it is chosen as if for this many ranks, and on a CPU as if
+# each had this much memory.
+EXACT_RANKS, EXACT_HOST_BYTES = 8, 16 << 30
 USABLE_MEMORY = 0.7
+PROCESS_BYTES = 300 << 20
 
 
 def choose_micro_batch_size(spec: EngineSpec, precision: str, device_type: str, memory: int, ranks: int) -> int:
-    ranks = EXACT_RANKS if spec.exact else ranks
-    state_share, token_bytes = estimate_memory(spec, precision, ranks)
-    free = USABLE_MEMORY * memory - state_share
-    if spec.exact:  # the state may be split over fewer ranks than assumed
-        free = min(free, 0.5 * USABLE_MEMORY * memory)
-    limit = min(free / token_bytes, ENOUGH_TOKENS[device_type]) / sample_tokens(spec)
-    ranks = max(ranks // spec.train.context_parallel, 1)  # those that share a micro-batch count as one
+    if not spec.exact:
+        state_share, token_bytes = estimate_memory(spec, precision, ranks)
+        return _best_size(spec, (USABLE_MEMORY * memory - state_share) / token_bytes, device_type, ranks)
+    # Settings that leave the bits alone must not change them by way of this choice.
+    train = spec.train.model_copy(update={"sharding": "full", "activation_checkpointing": False})
+    state_share, token_bytes = estimate_memory(spec.model_copy(update={"train": train}), precision, EXACT_RANKS)
+    usable = USABLE_MEMORY * (EXACT_HOST_BYTES if device_type == "cpu" else memory)
+    tokens = min(usable - state_share, usable / 2) / token_bytes  # the state may be split over fewer ranks
+    size, ranks = _best_size(spec, tokens, device_type, EXACT_RANKS), max(ranks, spec.most_ranks)
+    has_work_for_all = spec.train.first_batch_size // size * spec.train.context_parallel >= ranks
+    return size if has_work_for_all else _best_size(spec, tokens, device_type, ranks)
 
+
+def ranks_for_cores(spec: EngineSpec, cores: int, stored: dict[str, Any]) -> int:
+    """As many as the cores, the micro-batches and the memory allow. `stored` is what a first start has decided."""
+    written = {key: value for key, value in spec.train if value != "auto"}
+    chosen: dict[str, Any] = {"precision": "fp32", "cpu_threads": 1} | stored | written
+    rows = chosen.get("micro_batch_size") or choose_micro_batch_size(spec, chosen["precision"], "cpu", 0, 1)
+    micro_batches = min(spec.train.batch_sizes) // rows
+    state, token_bytes = estimate_memory(spec, chosen["precision"], 1)
+    is_sharded = spec.train.sharding == "full" and count_parameters(build_skeleton(spec, "fp32")) > SMALL_ON_CPU
+    each = PROCESS_BYTES + token_bytes * rows * sample_tokens(spec) + state * (0.25 if is_sharded else 1.5)
+    most = max(
+        1, min(cores // chosen["cpu_threads"], micro_batches, int((USABLE_MEMORY * host_memory() - state) / each))
+    )
+    rounds = -(-micro_batches // most)
+    return -(-micro_batches // rounds)  # more would need as many rounds
+
+
+def _best_size(spec: EngineSpec, tokens: float, device_type: str, ranks: int) -> int:
+    limit = min(tokens, ENOUGH_TOKENS[device_type]) / sample_tokens(spec)
+    ranks = max(ranks // spec.train.context_parallel, 1)  # those that share a micro-batch count as one
     rows = spec.train.first_batch_size  # so that a run with a ramp begins like one without
     sizes = [size for size in range(1, rows + 1) if rows % size == 0 and size <= min(limit, rows / ranks)]
     # The fewest rows on the busiest rank, then the fewest rounds.

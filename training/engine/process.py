@@ -14,16 +14,26 @@ M_TRIM_THRESHOLD, M_MMAP_THRESHOLD, M_MMAP_MAX = -1, -3, -4  # from glibc's mall
 
 def configure_process(spec: EngineSpec, backends: Backends, device: torch.device) -> None:
     _set_malloc({M_MMAP_THRESHOLD: 1 << 20, M_MMAP_MAX: 1 << 16})  # whole tensors come and go during the start
-    use_onednn(device.type == "cpu" and spec.train.cpu_kernels == "onednn")
+    use_onednn(device.type == "cpu" and backends.cpu_kernels == "onednn")
     torch.set_num_threads(backends.cpu_threads)
-    deterministic = spec.train.determinism != "fast"
+    use_deterministic_kernels(spec.determinism != "fast", compiled=backends.compile)
+
+
+def use_deterministic_kernels(deterministic: bool, *, compiled: bool = False) -> None:
+    forbid_tf32()
     if deterministic:
-        os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
-    if backends.compile:  # this also keeps Inductor from choosing among kernels by timing them
+        os.environ["CUBLAS_WORKSPACE_CONFIG"] = ":4096:8"  # its size decides which kernels cuBLAS takes
+    if compiled:  # this also tells Inductor
         torch.use_deterministic_algorithms(deterministic)
     else:  # the same switch, without importing the compiler
         torch.set_deterministic_debug_mode("error" if deterministic else "default")
     torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]
+
+
+def forbid_tf32() -> None:
+    """Some images, such as NVIDIA's, have fp32 products computed with ten bits of precision."""
+    torch.set_float32_matmul_precision("highest")
+    torch.backends.cudnn.allow_tf32 = False
 
 
 def keep_freed_memory(spec: EngineSpec) -> None:

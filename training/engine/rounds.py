@@ -1,7 +1,6 @@
 """How a step's batch is dealt out to the ranks.
 
 A share is what one rank computes in one round: a micro-batch or, with context parallelism, a slice of its rows' tokens.
-Share s goes to rank s mod ranks, so the shares are added in the same order on any number of ranks.
 """
 
 import torch
@@ -9,6 +8,7 @@ import torch.distributed as dist
 
 from training.batches.samples import MicroBatch
 from training.engine.backends import warn_once
+from training.engine.reduction.order import Deal
 from training.engine.transforms import compiled_length
 from training.errors import UserError
 from training.model.fp8 import fp8_length
@@ -17,18 +17,20 @@ from training.settings.resolved import Backends, EngineSpec
 
 
 class Rounds:
-    def __init__(self, spec: EngineSpec, backends: Backends) -> None:
+    def __init__(self, spec: EngineSpec, backends: Backends, team: int) -> None:
         self._spec, self._backends, self._slices = spec, backends, spec.train.context_parallel
-        self._rank, self._ranks = dist.get_rank(), dist.get_world_size()
+        self._rank, self._ranks, self._team = dist.get_rank(), dist.get_world_size(), team
         self._check()
         self._split_over = dist.new_subgroups(self._slices)[0] if self._slices > 1 else None
 
-    def shares(self, step: int) -> int:
-        return self._spec.train.batch_size_at(step) // self._backends.micro_batch_size * self._slices
+    def deal(self, step: int) -> Deal:
+        shares = self._spec.train.batch_size_at(step) // self._backends.micro_batch_size * self._slices
+        return Deal(shares, self._ranks, self._team)
 
     def micro_batches(self, step: int) -> list[tuple[int, int]]:
-        rows = self._backends.micro_batch_size
-        return [(share // self._slices * rows, rows) for share in range(self._rank, self.shares(step), self._ranks)]
+        deal, rows = self.deal(step), self._backends.micro_batch_size
+        shares = (deal.share(self._rank, turn) for turn in range(deal.rounds))
+        return [(share // self._slices * rows, rows) for share in shares if share is not None]
 
     def inputs(self, batch: MicroBatch | None, device: torch.device) -> Inputs:
         """This rank's share of its micro-batch. Without one it idles, but joins the others' collectives."""

@@ -9,7 +9,6 @@ from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
 from training.engine.cpu_gather import BroadcastAllGather
-from training.engine.ordered_reduction import OrderedReduceScatter
 from training.errors import UserError
 from training.model.build import materialize
 from training.model.structure import independent_blocks
@@ -17,9 +16,9 @@ from training.settings.resolved import EngineSpec
 
 # Not zero, so that the trial of the head notices any parameter that acts on the logits.
 PLACEHOLDER_WEIGHT = 0.01
-# Up to this many parameters, the weights stay gathered through a step: they take little room, and CPUs wait for each
-# gather.
-SMALL_ON_CPU = 1_000_000
+# Up to this many parameters, each rank holds whole weights and gradients through a step. They take little room beside
+# a machine's memory, and CPUs wait for every exchange.
+SMALL_ON_CPU = 50_000_000
 
 
 def ranks_per_replica(spec: EngineSpec, ranks: int) -> int:
@@ -37,14 +36,20 @@ class Sharding:
     """Each block is one FSDP unit. The root holds the rest, which keeps tied embeddings together."""
 
     def __init__(self, root: nn.Module, spec: EngineSpec, compute_dtype: torch.dtype, device: torch.device) -> None:
+        self.compute_dtype, self.device = compute_dtype, device
         mesh = _build_mesh(spec, device)
         self.group = mesh.get_group("shard")
+        self.replicas = mesh.get_group("replica") if mesh.ndim > 1 else None
         self.is_split = self.group.size() > 1
         is_small = device.type == "cpu" and sum(p.numel() for p in root.parameters()) <= SMALL_ON_CPU
         self.keeps_weights = spec.train.sharding == "grad_op" or is_small or not self.is_split
+        self.keeps_gradients = spec.exact and (is_small or not self.is_split)
+        """Whether whole gradients are left where the backward pass puts them."""
+        if spec.exact and self.replicas:
+            mesh = mesh["shard"]  # or FSDP would add the replicas' gradients, in an order of its own
         self.units: list[Any] = [*independent_blocks(root), root]
-        self.reducers: list[OrderedReduceScatter] = []
-        policy = MixedPrecisionPolicy(compute_dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)
+        reduce_dtype = None if self.keeps_gradients else torch.float32
+        policy = MixedPrecisionPolicy(compute_dtype, reduce_dtype=reduce_dtype, cast_forward_inputs=False)
         replicated = {p for p in root.parameters() if not p.requires_grad} if spec.model.quantization else None
 
         def placeholder(_: str, like: nn.Parameter) -> torch.Tensor:
@@ -60,29 +65,27 @@ class Sharding:
                 unit.set_force_sum_reduction_for_comms(True)
             if device.type == "cpu":
                 unit.set_custom_all_gather(BroadcastAllGather())
-            if spec.exact and self.is_split:
-                self.reducers.append(OrderedReduceScatter(compute_dtype))
-                unit.set_custom_reduce_scatter(self.reducers[-1])
 
-    def begin_round(self, working_ranks: int, *, is_last: bool) -> None:
-        """In a round, each of the first `working_ranks` ranks computes one micro-batch."""
+    def begin_round(self, *, reduces: bool, is_last: bool) -> None:
         for unit in self.units:
-            # Unsplit gradients add up in place, in order and in fp32, and are reduced once.
-            unit.set_requires_gradient_sync(is_last or self.is_split, recurse=False)
+            unit.set_requires_gradient_sync(reduces, recurse=False)
             unit.set_requires_all_reduce(is_last, recurse=False)
             stays_gathered = self.keeps_weights or unit is self.units[-1]
             unit.set_reshard_after_backward(is_last or not stays_gathered, recurse=False)
-        for reducer in self.reducers:
-            reducer.working_ranks = working_ranks
-
-    def end_step(self) -> None:
-        for reducer in self.reducers:
-            reducer.total = None
 
     def release_weights(self) -> None:
-        """After a forward pass without a backward pass, which would have done it."""
+        """Where no backward pass has done it."""
         for unit in self.units:
             unit.reshard()
+
+
+def groups_by_node(per_node: int, device: torch.device) -> tuple[Any, Any]:
+    """The ranks of this node, and those with this rank's place on each node. None for a rank that is alone."""
+    nodes = dist.get_world_size() // per_node
+    if nodes == 1 or per_node == 1:
+        return dist.group.WORLD if per_node > 1 else None, dist.group.WORLD if nodes > 1 else None
+    mesh = init_device_mesh(device.type, (nodes, per_node))
+    return mesh.get_group(1), mesh.get_group(0)
 
 
 def _build_mesh(spec: EngineSpec, device: torch.device) -> DeviceMesh:

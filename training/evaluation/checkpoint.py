@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from training.engine.process import forbid_tf32
 from training.evaluation.loss import evaluate_loss, evaluated_pairs, with_average
 from training.evaluation.tasks import generate_samples, score_tasks
 from training.fingerprint import fingerprint
@@ -26,6 +27,7 @@ def evaluate_checkpoint(
     trained_on = setup_of(checkpoint).get("hardware", {}).get("device") or spec.settings.resources.device
     backends = read_backends(checkpoint.lineage, trained_on) or _presumed_backends(spec, trained_on)
     torch.set_num_threads(backends["cpu_threads"])
+    forbid_tf32()
     devices = [torch.device("cuda", index) for index in range(gpus)] or [torch.device("cpu")]
     precision = backends["precision"]
 

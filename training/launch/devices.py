@@ -32,8 +32,10 @@ def _settle(resources: Resources, launcher: str, own_torch: bool, strict: bool) 
     if device == "auto":
         device = "cuda" if gpus and (not own_torch or _torch_has_cuda()) else "cpu"
     per_node = resources.devices_per_node
-    if per_node == "auto":
-        per_node = max(gpus, 1) if device == "cuda" else 1
+    if per_node in ("auto", None) and (launcher, device, resources.nodes) == ("local", "cpu", 1):
+        per_node = None
+    elif per_node in ("auto", None):
+        per_node = max(gpus, 1) if (per_node, device) == ("auto", "cuda") else 1
     gpu = kind if resources.gpu == "auto" and kind and device == "cuda" else resources.gpu
     settled = resources.model_copy(update={"device": device, "devices_per_node": per_node, "gpu": gpu})
     if strict and launcher == "local" and device == "cuda" and settled.ranks > gpus:

@@ -10,6 +10,8 @@ from training.launch import local
 from training.launch.restarts import FINAL_REASONS
 from training.launch.slurm import training_job
 from training.launch.slurm.queue import QUEUE, Standing, cancel
+from training.run.platform import require_same_kind_of_device
+from training.run.sizes import require_enough_micro_batches
 from training.run.spec import RunSpec
 from training.settings.run import Settings
 from training.store.attempts import Job
@@ -17,7 +19,16 @@ from training.store.store import Store
 from training.trainer.watch import START_UP_SECONDS
 
 # What a job is started with and cannot change, although the run stays the same.
-OPERATIONAL = ("resources", "checkpoint", "evaluation", "halving", "monitor", "tracking", "upload")
+OPERATIONAL = (
+    "resources",
+    "checkpoint",
+    "evaluation",
+    "halving",
+    "monitor",
+    "tracking",
+    "upload",
+    "on_platform_change",
+)
 
 
 def standing(job: Job) -> Standing:
@@ -57,6 +68,8 @@ def is_alive(job: Job) -> bool:
 
 def submit(spec: RunSpec, run_file: Path, launcher: str, *, again: bool, activation: str | None = None) -> str:
     """`again`: in place of a job that was lost, whose failures go on counting."""
+    require_same_kind_of_device(spec)
+    require_enough_micro_batches(spec)
     job, store = spec.job, Store(spec.store)
     submission = {
         "launcher": launcher,

@@ -10,6 +10,7 @@ from training.devices.local import take_gpus
 from training.launch.processes import start_ranks, wait_for
 from training.launch.restarts import conclude
 from training.run.spec import RunSpec
+from training.store.backends import read_backends
 from training.trainer.diagnosis import HOST_MEMORY_ADVICE
 from training.trainer.rank import ATTEMPT_VARIABLE, import_trainer, run_rank
 from training.trainer.watch import Watch
@@ -26,7 +27,7 @@ def supervise(run_file: Path) -> None:
 
     signal.signal(signal.SIGTERM, lambda *_: spec.job.stop_request.touch())
     signal.signal(signal.SIGUSR2, pass_on)
-    count = spec.settings.resources.ranks
+    count = _ranks_to_fill_cores(spec) if spec.cores > 1 else spec.settings.resources.ranks
     restart = spec.settings.resources.device == "cpu" or take_gpus(count, give_up=spec.job.stop_request.exists)
     while restart:
         attempt = spec.job.begin_attempt(str(os.getpid()), count, spec.trajectory.current().resume_step())
@@ -40,6 +41,19 @@ def supervise(run_file: Path) -> None:
                 hint = f". If memory ran out, {HOST_MEMORY_ADVICE}" if -code == signal.SIGKILL else ""
                 attempt.report_fault(number, "killed", f"rank {number} got {signal.Signals(-code).name}{hint}")
         restart = conclude(spec, attempt)
+
+
+def _ranks_to_fill_cores(spec: RunSpec) -> int:
+    import_trainer(spec)
+    import torch
+
+    from training.engine.micro_batch import ranks_for_cores
+
+    torch.set_num_threads(1)  # a pool of threads would not survive the fork
+    try:
+        return ranks_for_cores(spec.engine, spec.cores, read_backends(spec.trajectory.lineage, "cpu") or {})
+    except Exception:  # the user's model may raise anything. A rank meets the same, and can report it
+        return 1
 
 
 if __name__ == "__main__":

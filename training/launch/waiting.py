@@ -6,6 +6,7 @@ from pathlib import Path
 
 from filelock import FileLock
 
+from training.devices.cpu import usable_cores
 from training.errors import UserError, notify
 from training.launch import jobs
 from training.launch.devices import count_local_gpus
@@ -171,8 +172,8 @@ class Waiter:
                     return f"waiting for job {job.submission.get('job_id')}, which trains the same steps up to {shared}"
         limit = resources.max_parallel_runs
         if limit is None and self._launcher == "local":
-            devices = count_local_gpus() if resources.device == "cuda" else os.cpu_count() or 1
-            limit = max(1, devices // resources.ranks)
+            devices = count_local_gpus() if resources.device == "cuda" else usable_cores()
+            limit = max(1, devices // max(resources.ranks, self._spec.cores))
         if limit and len(list(jobs.own_live_jobs(store, self._spec.experiment, self._spec.results))) >= limit:
             return f"waiting for its turn, since {limit} run(s) train at once (resources.max_parallel_runs)"
         return None

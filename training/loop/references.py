@@ -54,9 +54,9 @@ def provide_references(
 
 def _read(spec: RunSpec, engine: Engine) -> References:
     assert spec.references
-    backends, train, on_gpu = engine.backends, spec.engine.train, engine.device.type == "cuda"
-    device = torch.cuda.get_device_name(engine.device) if on_gpu else [backends.cpu_threads, train.cpu_kernels]
-    return References(spec.references / fingerprint(backends.precision, backends.attention, device, train.determinism))
+    backends, level, on_gpu = engine.backends, spec.engine.determinism, engine.device.type == "cuda"
+    device = torch.cuda.get_device_name(engine.device) if on_gpu else [backends.cpu_threads, backends.cpu_kernels]
+    return References(spec.references / fingerprint(backends.precision, backends.attention, device, level))
 
 
 def _training_pairs(spec: RunSpec, after: int) -> Iterator[MicroBatch]:

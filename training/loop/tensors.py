@@ -1,6 +1,7 @@
 """An engine's tensors on their way into a checkpoint and back. All ranks make the same calls."""
 
 import zlib
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +15,7 @@ from training.engine.backends import resolve_backends
 from training.engine.between_ranks import from_first_rank
 from training.engine.engine import Engine
 from training.engine.hardware import Hardware
+from training.engine.kernel_trial import repeats_its_bits
 from training.engine.stored_shapes import shapes_and_types
 from training.model.structure import AVERAGED
 from training.optim.sharded import local
@@ -28,7 +30,8 @@ def build_engine(
 ) -> Engine:
     """With the tensors of the checkpoint or, without one, the initial weights."""
     stored = from_first_rank(None if dist.get_rank() else read_backends(spec.trajectory.lineage, device.type))
-    backends = resolve_backends(spec.engine, hardware, Backends.model_validate(stored) if stored else None)
+    trial = partial(repeats_its_bits, spec.engine, device)
+    backends = resolve_backends(spec.engine, hardware, Backends.model_validate(stored) if stored else None, trial)
     engine = Engine(spec.engine, backends, device, resuming=checkpoint is not None, scratch=scratch)
     if checkpoint:
         _load_weights(engine, checkpoint.folder / "weights")
@@ -79,14 +82,9 @@ def tensor_checksums(tensors: dict[str, Tensor], group: Any = None) -> dict[str,
 def _rows_checksum(tensor: Tensor) -> int:
     first_row, is_first_copy = 0, dist.get_rank() == 0
     if isinstance(tensor, DTensor):
-        mesh, is_first_copy = tensor.device_mesh, True
-        for dimension, (placement, index) in enumerate(
-            zip(tensor.placements, mesh.get_coordinate() or (), strict=True)
-        ):
-            if placement.is_shard():
-                first_row = index * -(-len(tensor) // mesh.size(dimension))
-            elif index:
-                is_first_copy = False
+        shards = tensor.device_mesh.get_group("shard")
+        first_row = shards.rank() * -(-len(tensor) // shards.size())
+        is_first_copy = 0 in dist.get_process_group_ranks(shards)
     shard = torch.atleast_1d(local(tensor))
     if not is_first_copy or not shard.numel():
         return 0

@@ -17,6 +17,7 @@ from training.fingerprint import fingerprint
 from training.model.adapters import add_adapter, quantization_config
 from training.model.config import build_config, is_user_model, model_class, padded_rows, stored_values
 from training.model.precision import COMPUTE_DTYPE, cast, stored_dtype
+from training.model.rotary import forget_earlier_batches
 from training.model.structure import blocks_of, trainable
 from training.model.user_code import load_definition
 from training.model.vocabulary import read_vocabulary
@@ -122,6 +123,7 @@ def _prepare(model: Any, spec: EngineSpec, precision: str) -> Any:
     """Applies dtypes, freezing and the adapter."""
     if not getattr(model, "is_quantized", False):
         cast(model.parameters(), _base_dtype(spec, precision))
+    forget_earlier_batches(model)
     blocks = blocks_of(model)
     if spec.model.freeze_layers > len(blocks):
         raise UserError(f"model.freeze_layers: is {spec.model.freeze_layers}, but the model has {len(blocks)} blocks")

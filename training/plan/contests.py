@@ -6,7 +6,7 @@ from typing import Any
 
 from training.errors import UserError
 from training.fingerprint import fingerprint
-from training.plan.identity import training_identity
+from training.plan.identity import training_identity, written_identity
 from training.plan.runs import PlannedRun
 from training.settings.halving import Halving
 
@@ -122,7 +122,8 @@ def _yardstick(run: PlannedRun) -> dict[str, Any]:
 def _apart_from_seed(run: PlannedRun, runs: dict[str, PlannedRun]) -> str:
     way, origin = run.spec.trajectory, run.spec.settings.origin
     parent = origin and [_apart_from_seed(runs[origin.run], runs), run.spec.ancestors[0].steps, origin.load]
-    return fingerprint(training_identity(run.prepared) | {"seed": None}, way.name(way.steps), parent)
+    identity = training_identity(written_identity(run.prepared), run.spec.engine.determinism)
+    return fingerprint(identity | {"seed": None}, way.name(way.steps), parent)
 
 
 def _doubts(contest: Contest, rivals: list[PlannedRun]) -> list[str]:

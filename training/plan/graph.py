@@ -5,6 +5,7 @@ from collections import defaultdict
 from itertools import pairwise
 from pathlib import Path
 
+from training.devices.cpu import usable_cores
 from training.fingerprint import fingerprint
 from training.plan.actions import Action, with_needs
 from training.plan.identity import upload_key
@@ -64,9 +65,15 @@ class Graph:
     def specs(self) -> list[RunSpec]:
         """Each run, told which checkpoints its neighbours need from it."""
         specs = {run.spec.name: run.spec for run in self.runs.values()}
+        at_once = sum(not (leg.trunk or leg.spec.settings.origin) for leg in self._all_legs)
         for leg in self._all_legs:
             claim = leg.spec.claim.model_copy(update={"branches": sorted({*leg.spec.claim.branches, *leg.branches})})
-            specs[leg.spec.name] = leg.spec.model_copy(update={"claim": claim, "weights_at": sorted(leg.weights_at)})
+            changes = {
+                "claim": claim,
+                "weights_at": sorted(leg.weights_at),
+                "cores": _share_of_cores(leg.spec, at_once),
+            }
+            specs[leg.spec.name] = leg.spec.model_copy(update=changes)
         for run in self.runs.values():  # these stay kept when the child has long finished
             if origin := run.spec.settings.origin:
                 parent = specs[origin.run]
@@ -204,6 +211,13 @@ class Graph:
                 reached = [self._action("export", key, label, parent, reached + needs, whole_model_at=way.steps)]
             needs = needs + reached
         return list(dict.fromkeys(needs))
+
+
+def _share_of_cores(spec: RunSpec, runs_at_once: int) -> int:
+    resources = spec.settings.resources
+    if not (resources.fills_cores and spec.engine.exact):  # elsewhere, the number of ranks would decide the bits
+        return 1
+    return max(1, usable_cores() // max(1, min(runs_at_once, resources.max_parallel_runs or runs_at_once)))
 
 
 def _checked(run: PlannedRun) -> list[Action]:

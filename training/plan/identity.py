@@ -9,20 +9,32 @@ from training.settings.merging import LENGTHS
 from training.settings.run import Settings
 
 
-def training_identity(run: Prepared) -> dict[str, Any]:
-    """All that influences the weights, except what names a checkpoint: rates, skips, later batch sizes, length."""
+def written_identity(run: Prepared) -> dict[str, Any]:
+    """The inputs and the training settings, except what names a checkpoint: rates, skips, later batch sizes, length."""
     settings = run.settings
-    # Outside `exact` these two only change the rounding, like the number of ranks, and may change on a resume.
-    rounding = () if run.engine.exact else ("micro_batch_size", "cpu_threads")
     return {
         "seed": settings.seed,
         "tokenizer": run.tokenizer.identity,
         "data": _training_data_identity(run),
         "model": run.model_identity,
-        "train": settings.train.identity(without=(*LENGTHS, "batch_ramp", *rounding))
+        "train": settings.train.identity(without=(*LENGTHS, "batch_ramp"))
         | {"global_batch_size": settings.train.first_batch_size},
         "optimizer": settings.optimizer.identity(without=("lr",)),
     } | run.objective_identity
+
+
+def training_identity(written: dict[str, Any], determinism: str) -> dict[str, Any]:
+    """Of these, all that influences the weights. Memory settings do not, except `selective` in a compiled block."""
+    train = without_rounding(written["train"] | {"determinism": determinism})
+    del train["sharding"]
+    train["activation_checkpointing"] = train["activation_checkpointing"] == "selective"
+    return written | {"train": train}
+
+
+def without_rounding(train: dict[str, Any]) -> dict[str, Any]:
+    """Outside `exact` these only change the rounding, like the number of ranks, and may change on a resume."""
+    rounding = () if train["determinism"] == "exact" else ("micro_batch_size", "cpu_threads")
+    return {key: value for key, value in train.items() if key not in rounding}
 
 
 def _training_data_identity(run: Prepared) -> dict[str, Any]:

@@ -13,6 +13,7 @@ from training.plan.numerics import Code, code_name
 from training.plan.tokens import PlannedSource, PlannedTokenizer, TokenPlanner
 from training.settings.resolved import DataSpec, EngineSpec
 from training.settings.run import Settings
+from training.settings.train import as_released
 
 
 @dataclass(frozen=True)
@@ -101,7 +102,7 @@ class Preparer:
         key = fingerprint(
             *data,
             run.model_identity,
-            settings.train.identity(),
+            as_released(settings.train.identity()),  # so that an upgrade checks nothing again
             settings.optimizer.identity(without=("lr", "betas", "eps", "weight_decay")),
             [settings.evaluation.samples, tasks and tasks.names, run.task_files_identity],
             run.user_code | run.imported_code | run.objective_identity,

@@ -12,13 +12,15 @@ from training.loop.schedule import build_schedule
 from training.plan.actions import Action, Undecided
 from training.plan.code import Snapshot
 from training.plan.code_changes import Choice, LineageChooser
-from training.plan.identity import evaluation_keys, export_key, training_identity, upload_key
+from training.plan.equivalents import FamilyFinder
+from training.plan.identity import evaluation_keys, export_key, upload_key
 from training.plan.inputs import Inputs, used_sources
 from training.plan.numerics import Code, code_name, token_code
 from training.plan.prepared import Check, Prepared, Preparer, changed_sampling
 from training.run.inventory import Inventory
 from training.run.spec import RunSpec, whole_model
 from training.settings.run import Origin, Settings
+from training.settings.train import obstacle_to_exact
 from training.store.evaluation_codes import evaluation_codes
 from training.store.experiments import Membership
 from training.store.files import read_json
@@ -67,7 +69,7 @@ class RunPlanner:
         self.inputs, self.snapshot, self.results, self.git = inputs, snapshot, results, git
         self.preparer = Preparer(inputs, snapshot)
         self._experiment, self._chooser = member.id, LineageChooser(member.registration.adoptions, snapshot.files)
-        self._evaluation_codes = cache(evaluation_codes)
+        self._evaluation_codes, self._families = cache(evaluation_codes), FamilyFinder(inputs.store.root / "runs")
 
     def plan(self, runs: dict[str, Settings]) -> dict[str, PlannedRun]:
         planned: dict[str, PlannedRun] = {}
@@ -91,7 +93,8 @@ class RunPlanner:
     def _place(self, name: str, run: Prepared, check: Check, parent: PlannedRun | None) -> PlannedRun:
         settings, store = run.settings, self.inputs.store
         code = run.token_code | self.snapshot.codes["weights"] | run.user_code
-        ancestors, start, origin_identity, engine_changes = [], 0, None, {}
+        ancestors, start, origin_identity = [], 0, None
+        engine_changes: dict[str, Any] = {}
         if parent and settings.origin:
             left = _until_origin(parent.spec, settings.origin)
             ancestors = [left, *parent.spec.ancestors]
@@ -109,8 +112,10 @@ class RunPlanner:
                 counted = own if store.holds(own) else counted
             return _trajectory(settings, counted, lineage, start)
 
-        family = store.root / "runs" / fingerprint(training_identity(run), origin_identity)
-        choice = self._chooser.choose(name, family, code, run.imported_code, settings.on_code_change, way_in)
+        family = self._families.find(run, origin_identity, lambda lineage: way_in(lineage, code))
+        if family.train:
+            engine_changes["train"] = run.engine.train.model_copy(update=family.train)
+        choice = self._chooser.choose(name, family.folder, code, run.imported_code, settings.on_code_change, way_in)
         trajectory = way_in(choice.lineage, choice.code)
         if choice.adoption and (kept_tokens := token_code(choice.code)) and kept_tokens != run.token_code:
             run = self.preparer.prepare(settings, parent.prepared if parent else None, kept_tokens)
@@ -121,6 +126,10 @@ class RunPlanner:
             own = store.entry("references", fingerprint(start_of), code_name(choice.code))
             spec = spec.model_copy(update={"references": parent.spec.references if parent and spec.takes_over else own})
         planned = PlannedRun(spec, run, check.action, choice, store, self._rehearsal(spec), list(choice.notices))
+        if settings.train.determinism == "auto" and not spec.engine.exact and planned.lacks_steps:
+            obstacle = obstacle_to_exact(settings.model, settings.optimizer)
+            why = obstacle[1] if obstacle else "the run began at that level"
+            planned.notices.append(f"warning: run {name}: train.determinism is {spec.engine.determinism}, since {why}")
         if run.token_code != self.snapshot.codes["tokens"]:
             _require_own_tokens(planned)
         if parent and spec.takes_over and (problem := changed_sampling(settings, parent.spec.settings)):

@@ -18,7 +18,7 @@ from training.store.checkpoints import METRICS
 EXPECTED = "expected"
 # These say where a run trains and how it is watched. All other settings decide its model.
 _INCIDENTAL = (
-    *("name", "store", "on_code_change", "resources", "checkpoint"),
+    *("name", "store", "on_code_change", "on_platform_change", "resources", "checkpoint"),
     *("evaluation", "halving", "monitor", "tracking", "upload"),
 )
 _LOCATIONS = (".path", ".pretrained", ".revision", ".piece_bytes")  # what lies there is compared by content

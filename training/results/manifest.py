@@ -35,6 +35,7 @@ def build_manifest(run: Inventory) -> dict[str, Any]:
         "exported_step": export.get("step"),
         "fingerprints": fingerprints | ({"code": setup["code"]} if setup else {}),
         "git": setup.get("git", spec.provenance["git"]),
+        "determinism": spec.engine.determinism,
         **{key: setup.get(key, {}) for key in ("packages", "hardware", "backends")},
         **{key: setup.get(key) for key in ("parameters", "flops_per_token")},
         "non_embedding_parameters": check and check["model"].get("non_embedding_parameters"),

@@ -32,6 +32,8 @@ class RunSpec(BaseModel, frozen=True):
     """Steps that are committed without any tensors."""
     pause_at: int | None = None
     """A step before the last at which its job saves and ends, such as the one at which a halving compares it."""
+    cores: int = 1
+    """Its share of this machine's cores, if it is to fill them with ranks."""
     halved: str | None = None
     """Why it does not go on, if a halving has left it behind."""
     evaluation_keys: dict[Split, str] = {}

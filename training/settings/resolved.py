@@ -10,7 +10,7 @@ from training.settings.model import Model, Peft
 from training.settings.objective import Objective
 from training.settings.optimizer import Optimizer
 from training.settings.run import Settings
-from training.settings.train import Precision, Train
+from training.settings.train import CpuKernels, Determinism, Precision, Train, determinism_of
 
 
 class SourceTokens(BaseModel, frozen=True):
@@ -50,6 +50,8 @@ class EngineSpec(BaseModel):
     teacher: str | None = None
     """A local folder."""
     devices_per_node: int = 1
+    most_ranks: int = 1
+    """That the run may be given. An elastic one can start on fewer."""
 
     @classmethod
     def of(cls, settings: Settings, tokenizer: Path, pretrained: Path | None, teacher: Path | None) -> Self:
@@ -67,14 +69,21 @@ class EngineSpec(BaseModel):
             pretrained=str(pretrained) if pretrained else None,
             teacher=str(teacher) if teacher else None,
             devices_per_node=settings.resources.ranks_per_node,
+            most_ranks=settings.resources.ranks,
         )
 
     @property
+    def determinism(self) -> Determinism:
+        return determinism_of(self.model, self.train, self.optimizer)
+
+    @property
     def exact(self) -> bool:
-        return self.train.determinism == "exact"
+        return self.determinism == "exact"
 
 
 class Backends(BaseModel, frozen=True):
+    """What each `auto` has come to. A default is the value of stored runs whose notes lack the field."""
+
     precision: Precision
     attention: Literal["eager", "sdpa", "flash", "flash3", "cudnn"]
     optimizer: Literal["apex", "torch"]
@@ -82,3 +91,19 @@ class Backends(BaseModel, frozen=True):
     compile: bool
     micro_batch_size: int
     cpu_threads: int
+    cpu_kernels: CpuKernels = "standard"
+    sum_group: int = 1
+
+
+# By its field in `Backends`, each setting that a run's first start decides if it is `auto`.
+DECIDED_AT_START = {
+    "precision": ("train", "precision"),
+    "attention": ("model", "attention"),
+    "optimizer": ("optimizer", "backend"),
+    "loss": ("train", "loss_backend"),
+    "compile": ("train", "compile"),
+    "micro_batch_size": ("train", "micro_batch_size"),
+    "cpu_threads": ("train", "cpu_threads"),
+    "cpu_kernels": ("train", "cpu_kernels"),
+    "sum_group": ("train", "sum_group"),
+}

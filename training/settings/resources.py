@@ -106,8 +106,8 @@ class Resources(Section):
     """Makes the run elastic under Slurm: it trains on what is free, from this many nodes to `nodes`. Needs `exact`."""
     regrow_minutes: Positive = 30
     """How often an elastic run looks whether more nodes are free."""
-    devices_per_node: Count | Literal["auto"] = 1
-    """Ranks per node: GPUs, or CPU processes. `auto`: as many as a node has GPUs, and 1 on the CPU."""
+    devices_per_node: Count | Literal["auto"] | None = None
+    """Ranks per node. Default: one, but on this machine's CPU as many as fill its cores. `auto`: also all GPUs."""
     partition: Line | None = None
     """Slurm partition of training and evaluation."""
     cpu_partition: Line | None = None
@@ -179,7 +179,12 @@ class Resources(Section):
     @property
     def ranks_per_node(self) -> int:
         assert self.devices_per_node != "auto", "settled before a job is planned"
-        return self.devices_per_node
+        return self.devices_per_node or 1
+
+    @property
+    def fills_cores(self) -> bool:
+        """Whether the number of ranks is left to the launcher, once the devices are settled."""
+        return self.devices_per_node is None
 
     @property
     def ranks(self) -> int:

@@ -18,7 +18,7 @@ from training.settings.resources import Resources
 from training.settings.rollback import Rollback
 from training.settings.schedule import Schedule
 from training.settings.services import Tracking, Upload
-from training.settings.train import Train, check_combination
+from training.settings.train import Train, check_combination, determinism_of
 
 
 class Origin(Section):
@@ -43,6 +43,8 @@ class Settings(Section):
     """Folder for tokens and checkpoints. It may lie on scratch and serve many experiments."""
     on_code_change: Literal["protect", "retrain", "keep"] = "protect"
     """After an edit of training code. `protect`: retrain, but stop and ask if over a device-hour is at stake."""
+    on_platform_change: Literal["stop", "continue"] = "stop"
+    """If a begun run meets other hardware or kernel packages. `continue` goes on with other bits, and records it."""
     tokenizer: Tokenizer | None = None
     """Default: the pretrained model's."""
     data: Data
@@ -97,7 +99,7 @@ class Settings(Section):
             raise ValueError("export.ema: needs train.ema, which keeps the average")
         if self.train.batch_changes and self.schedule.name == "epoch_decay":
             raise ValueError("train.batch_ramp: epoch_decay needs epochs of equally many steps; use another schedule")
-        if self.resources.min_nodes and self.train.determinism != "exact":
+        if self.resources.min_nodes and determinism_of(self.model, self.train, self.optimizer) != "exact":
             raise ValueError(
                 "resources.min_nodes: needs train.determinism: exact, or the weights would depend on what was free"
             )

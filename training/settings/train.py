@@ -11,6 +11,8 @@ from training.settings.model import Model, Peft
 from training.settings.optimizer import Optimizer
 
 Precision = Literal["fp32", "bf16-mixed", "bf16-true", "fp16-mixed"]
+Determinism = Literal["exact", "repeatable", "fast"]
+CpuKernels = Literal["standard", "onednn"]
 
 
 class Train(Section):
@@ -36,20 +38,22 @@ class Train(Section):
     """`-mixed` computes in 16 bits on fp32 weights. `auto` is bf16-mixed on a GPU and fp32 on a CPU."""
     clip_norm: Positive | None = 1.0
     """Gradients are scaled down to this global L2 norm. `null` turns clipping off."""
-    determinism: Literal["exact", "repeatable", "fast"] = "repeatable"
-    """`exact`: the same bits on any number of ranks. `repeatable`: on the same number. `fast`: not promised."""
+    determinism: Literal["auto"] | Determinism = "auto"
+    """`auto` means `exact`: the same bits on any number of ranks. `repeatable`: on the same number. `fast`: none."""
     sharding: Literal["full", "grad_op", "hybrid", "none"] = "full"
     """`grad_op` keeps weights gathered during a step; `hybrid` shards within each node; `none` replicates."""
     activation_checkpointing: bool | Literal["selective"] = False
     """Recomputes each block in the backward pass to save memory. `selective` keeps the matrix products."""
     compile: bool | Literal["auto"] = "auto"
-    """Compiles each block with torch.compile. `auto` does so on a GPU, except under `exact`."""
+    """Compiles each block with torch.compile. `auto` does so on a GPU."""
     loss_backend: Literal["auto", "flash", "chunked"] = "auto"
     """`auto` takes flash-attn's cross-entropy on a GPU where it is installed. Neither holds all logits at once."""
     cpu_threads: Count | Literal["auto"] = "auto"
     """Threads per rank. `auto` is 1 under `exact`, where the count decides the bits, and otherwise shares the cores."""
-    cpu_kernels: Literal["standard", "onednn"] = "standard"
-    """Who computes fp32 matrix products on a CPU. `onednn` is faster on AMD's with AVX-512, and rounds differently."""
+    cpu_kernels: Literal["auto"] | CpuKernels = "auto"
+    """Who computes fp32 matrix products on a CPU. `auto` takes `onednn` on AMD's with AVX-512, where it is faster."""
+    sum_group: Count | Literal["auto"] = "auto"
+    """Under `exact`, this many micro-batches are added as a tree, and such sums one by one. `auto`: all of a step."""
     fp8: bool = False
     """The blocks' matrix products in 8-bit floats. Needs torchao and an L40S, H100 or later. A CPU emulates it."""
 
@@ -59,7 +63,6 @@ class Train(Section):
     """Split each sequence over this many ranks, which divides the memory for activations by as much."""
 
     legacy_values: ClassVar[dict[str, Any]] = {
-        "cpu_kernels": "standard",
         "fp8": False,
         "tokens_per_parameter": None,
         "flops": None,
@@ -96,8 +99,6 @@ class Train(Section):
             )
         if self.batch_ramp is not None:
             self._check_ramp(self.batch_ramp)
-        if self.determinism == "exact" and self.sharding != "full":
-            raise ValueError(f"`determinism: exact` needs `sharding: full`, not {self.sharding}; or use `repeatable`")
         return self
 
     def _check_ramp(self, ramp: dict[int, int]) -> None:
@@ -147,6 +148,32 @@ class Train(Section):
         return start + max(1, -(-sequences // self.batch_size_at(start + 1)))
 
 
+def as_released(train: dict[str, Any]) -> dict[str, Any]:
+    """The section's identity as it stands in the fingerprints of store formats 1 and 2, which had other defaults."""
+    defaults = {"cpu_kernels": ("auto", "standard"), "sum_group": ("auto", 1)}
+    kept = {key: value for key, value in train.items() if value not in defaults.get(key, ())}
+    return kept | ({"determinism": "repeatable"} if train["determinism"] == "auto" else {})
+
+
+def obstacle_to_exact(model: Model, optimizer: Optimizer) -> tuple[Determinism, str] | None:
+    """The level that `auto` comes to instead, and why."""
+    if model.attention == "cudnn":
+        return "fast", "model.attention: cudnn has no deterministic backward pass"
+    if optimizer.user_file():
+        return "repeatable", (
+            "optimizer.name is your own class, whose update may depend on how a parameter is cut into shards. "
+            "If it works element by element, set train.determinism: exact"
+        )
+    return None
+
+
+def determinism_of(model: Model, train: Train, optimizer: Optimizer) -> Determinism:
+    """The level of a new run."""
+    if train.determinism != "auto":
+        return train.determinism
+    return obstacle[0] if (obstacle := obstacle_to_exact(model, optimizer)) else "exact"
+
+
 def check_combination(model: Model, peft: Peft | None, train: Train, optimizer: Optimizer) -> None:
     """Raises a ValueError with the reason if the sections, each valid alone, cannot work together."""
     llama_adapter = peft is not None and peft.method == "llama_adapter"
@@ -172,7 +199,7 @@ def check_combination(model: Model, peft: Peft | None, train: Train, optimizer: 
             train.fp8 and train.precision == "fp16-mixed"
         ),
         "model.attention cudnn has no deterministic backward pass: it needs `train.determinism: fast`": (
-            model.attention == "cudnn" and train.determinism != "fast"
+            model.attention == "cudnn" and train.determinism not in ("auto", "fast")
         ),
         "optimizer.backend apex keeps fp32 moments, which defeats train.precision bf16-true: use "
         "`optimizer.name: anyprecision` or bf16-mixed": optimizer.backend == "apex" and train.precision == "bf16-true",

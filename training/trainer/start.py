@@ -1,13 +1,8 @@
 """From a fresh process to a trainer that stands at the newest sound checkpoint."""
 
 import gc
-import importlib.metadata
 import os
-import platform
-from contextlib import suppress
 from datetime import timedelta
-from pathlib import Path
-from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -15,22 +10,20 @@ import torch.distributed as dist
 from training.devices.driver import require_gpu
 from training.engine.backends import cost_of_determinism, warn_once
 from training.engine.between_ranks import from_all_ranks, from_first_rank
-from training.engine.engine import Engine
 from training.engine.hardware import common_hardware
 from training.errors import UserError, notify
 from training.loop.tensors import build_engine
 from training.run.spec import RunSpec
-from training.store.attempts import Attempt, setup_of
+from training.store.attempts import Attempt
 from training.store.backends import keep_backends
 from training.store.checkpoints import PARTS, Checkpoint, DamagedCheckpoint
 from training.store.files import remove
 from training.store.hashes import require_unchanged
+from training.trainer.platform import check_platform, describe_setup
 from training.trainer.rollbacks import agree_on_way
 from training.trainer.trainer import Trainer
 from training.trainer.watch import Watch
 
-PACKAGES = ("samerun", "torch", "transformers", "tokenizers", "numpy", "peft", "bitsandbytes", "flash-attn", "apex")
-FP8_PACKAGES = ("torchao",)
 NO_TIME_LIMIT = timedelta(days=20)  # in milliseconds it still fits 32 bits
 
 
@@ -79,10 +72,11 @@ def start_trainer(spec: RunSpec, attempt: Attempt, device: torch.device, watch: 
     resumed, warnings = _newest_sound_checkpoint(spec)
     hardware = common_hardware(device, spec.engine.devices_per_node)
     engine = build_engine(spec, device, hardware, resumed, attempt.staging)
+    setup = describe_setup(engine)
+    warnings += check_platform(spec, setup, resumed)
     if leads:
         keep_backends(spec.trajectory.lineage, device.type, engine.backends.model_dump())
-        warnings += _change_of_device(resumed, device)
-        setup = _describe(engine) | {"step": resumed.step if resumed else 0, "warnings": warnings}
+        setup |= {"step": resumed.step if resumed else 0, "warnings": warnings}
         origins = {"code": spec.provenance["fingerprints"]["code"], "git": spec.provenance["git"]}
         first = attempt.note("setup")  # there already if a rollback has brought this attempt here again
         note = first or setup | origins | {"rollbacks": len(spec.trajectory.rollbacks)}
@@ -91,16 +85,6 @@ def start_trainer(spec: RunSpec, attempt: Attempt, device: torch.device, watch: 
         if cost := cost_of_determinism(spec.engine, hardware, engine.backends):
             notify(cost)
     return Trainer(spec, attempt, engine, watch, resumed)
-
-
-def _change_of_device(resumed: Checkpoint | None, device: torch.device) -> list[str]:
-    before = setup_of(resumed).get("hardware", {}).get("device") if resumed else None
-    if not resumed or before in (None, device.type):
-        return []
-    return [
-        f"the steps up to {resumed.step} were trained on {before} and the run goes on on {device.type}, so its bits "
-        "are those of neither. For a run of its own, change `seed` or `store`"
-    ]
 
 
 def _newest_sound_checkpoint(spec: RunSpec) -> tuple[Checkpoint | None, list[str]]:
@@ -126,27 +110,3 @@ def _incomplete_checkpoints(spec: RunSpec) -> list[str]:
     later = [each for each in spec.trajectory.stored(spec.trajectory.resume_step()) if each.occupies("optimizer")]
     missing = {each: each.missing_files("weights") + each.missing_files("optimizer") for each in reversed(later)}
     return [str(DamagedCheckpoint(checkpoint, files)) for checkpoint, files in missing.items() if files]
-
-
-def _describe(engine: Engine) -> dict[str, Any]:
-    packages = {"python": platform.python_version()}
-    for name in PACKAGES + FP8_PACKAGES * engine.spec.train.fp8:
-        with suppress(importlib.metadata.PackageNotFoundError):
-            packages[name] = importlib.metadata.version(name)
-    name = torch.cuda.get_device_name(engine.device) if engine.device.type == "cuda" else _processor()
-    return {
-        "backends": engine.backends.model_dump(),
-        "packages": packages,
-        "hardware": {"device": engine.device.type, "name": name},
-        "parameters": engine.parameter_count,
-        "flops_per_token": engine.flops_per_token,
-    }
-
-
-def _processor() -> str:
-    info = Path("/proc/cpuinfo")
-    lines = info.read_text().splitlines() if info.exists() else []
-    model = next(
-        (line.partition(":")[2].strip() for line in lines if line.startswith("model name")), platform.machine()
-    )
-    return f"{model} ({torch.backends.cpu.get_cpu_capability()})"

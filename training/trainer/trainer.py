@@ -9,10 +9,12 @@ import torch.distributed as dist
 
 from training.engine.between_ranks import from_all_ranks, from_first_rank
 from training.engine.engine import Engine, StepResult
+from training.errors import UserError
 from training.evaluation.loss import evaluate_loss, evaluated_pairs, with_average
 from training.loop.feed import Batch, Feed
 from training.loop.loop import train
 from training.loop.references import provide_references
+from training.run.platform import other_platform
 from training.run.spec import RunSpec, Split
 from training.store.attempts import Attempt
 from training.store.checkpoints import PARTS, Checkpoint, Part
@@ -20,6 +22,7 @@ from training.store.files import read_checked_json, write_checked_json
 from training.store.retention import prune
 from training.trainer.monitors import Monitors
 from training.trainer.recorder import Recorder
+from training.trainer.repetition import why_not_repeatable
 from training.trainer.rollbacks import Rollbacks
 from training.trainer.saving import Evaluations, Saver
 from training.trainer.watch import Flag, Watch
@@ -99,6 +102,8 @@ class Trainer:
         if self._agreed.ends_attempt:
             self._evaluation_cut_short = True
             return
+        if self.step < self.spec.goal and self.spec.engine.determinism != "fast":
+            self._require_repeatable_pass()
         self._rollbacks.measure_abandoned_rows(self.step, self._gather)
         resumed, keys = self._resumed, self.spec.evaluation_keys
         due = [split for split in self._due() if not (resumed and read_checked_json(resumed.result(keys[split])))]
@@ -112,6 +117,19 @@ class Trainer:
         # A warning leaves time for a step and a save. Using it moves a run on even if all warnings come this early.
         if (early := max(from_all_ranks(self._watch.flag))) != Flag.WARNED:
             self._agreed = max(self._agreed, early)
+
+    def _require_repeatable_pass(self) -> None:
+        if not (problem := why_not_repeatable(self.engine, self.feed.read(self.step + 1).micro_batches[0])):
+            return
+        if self.step == self.spec.trajectory.start:
+            raise UserError(
+                f"train.determinism: {problem}. Mend the code or choose another kernel, or else set "
+                "`train.determinism: fast`, which promises no bits"
+            )
+        warning = other_platform(self.spec, problem, "train on other nodes")
+        if self._leads:
+            setup = self.attempt.note("setup")
+            self.attempt.write_note("setup", **setup | {"warnings": [*setup["warnings"], warning]})
 
     def _close(self) -> None:
         self.saver.wait()
