@@ -16,7 +16,7 @@ from training.errors import UserError, notify
 from training.plan.code import ASSETS
 from training.plan.inputs import Inputs
 from training.plan.plan import Planner
-from training.results.comparison import EXPECTED
+from training.results.comparison import EXPECTED, with_picks
 from training.settings.merging import LENGTHS
 from training.store.files import aside, read_json, write_text
 
@@ -65,7 +65,7 @@ def _fill(folder: Path, planner: Planner) -> None:
         (folder / EXPECTED / run).mkdir(parents=True)
         for file in filter(Path.exists, (planner.results / "runs" / run / name for name in RUN_FILES)):
             shutil.copyfile(file, folder / EXPECTED / run / file.name)
-        configs[run] = read_json(folder / EXPECTED / run / "manifest.json")["config"] | {"store": "store"}
+        configs[run] = with_picks(read_json(folder / EXPECTED / run / "manifest.json")) | {"store": "store"}
         # The site's own affairs, and accounts that the reader must not write to.
         resources = {key: configs[run]["resources"][key] for key in ("device", "nodes", "devices_per_node")}
         configs[run] |= {"resources": resources, "tracking": {}, "upload": None}

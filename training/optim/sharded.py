@@ -11,11 +11,11 @@ from training.errors import UserError
 from training.model.structure import trainable
 from training.optim.choices import BUILT_IN, Groups, build_optimizer, slot_dtypes
 from training.optim.groups import Treatment, treatments
+from training.optim.loose_state import NUMBER_SUFFIX, LooseState, number_as_tensor
 from training.optim.muon import Muon, matrix_names
 from training.settings.optimizer import Optimizer
 
 StoredTensors = dict[str, tuple[torch.Size, torch.dtype]]
-NUMBER_SUFFIX = ":number"  # marks a slot that the optimizer holds as a Python number
 
 
 def local(tensor: Tensor) -> Tensor:
@@ -44,6 +44,7 @@ class ShardedOptimizer:
             muon = Muon(self._groups(names, treated), shapes, settings.momentum, first.device_mesh.get_group("shard"))
             self._owners |= dict.fromkeys(names, muon)
         self._optimizers = list(dict.fromkeys(self._owners.values()))
+        self._loose = None if self.on_shards else LooseState(self._optimizers[0])
 
     def _groups(self, names: list[str], treated: dict[str, Treatment]) -> Groups:
         return [
@@ -75,12 +76,11 @@ class ShardedOptimizer:
             parameter.grad = self.weights[name].grad = None
 
     def state(self) -> dict[str, Tensor]:
-        flat = {}
+        flat = self._loose.state() if self._loose else {}
         for name, weight in self.weights.items():
             for slot, value in self._owners[name].state.get(weight, {}).items():
                 if isinstance(value, int | float):
-                    dtype = torch.float64 if isinstance(value, float) else None
-                    flat[f"{name}/{slot}{NUMBER_SUFFIX}"] = torch.tensor(value, dtype=dtype)
+                    flat[f"{name}/{slot}{NUMBER_SUFFIX}"] = number_as_tensor(value)
                 elif not isinstance(value, Tensor) or (isinstance(value, DTensor) and value.shape != weight.shape):
                     raise UserError(
                         f"optimizer.name: the state `{slot}` cannot be saved. Keep numbers, plain tensors that are "
@@ -94,7 +94,15 @@ class ShardedOptimizer:
         """Takes over the stored state of the parameters that are trained now."""
         names = {key: key.rpartition("/")[0] for key in stored}
         flat = {key: self._allocate(key, *stored[key]) for key in stored if names[key] in self.weights}
-        read(flat)
+        device = next(iter(self.weights.values())).device
+        loose = {
+            key: torch.empty(shape, dtype=dtype, device=device)
+            for key, (shape, dtype) in stored.items()
+            if self._loose and self._loose.holds(key)
+        }
+        read(flat | loose)
+        if self._loose:
+            self._loose.load(loose)
         for key, value in flat.items():
             state, slot = self._owners[names[key]].state[self.weights[names[key]]], key.rpartition("/")[2]
             if slot.endswith(NUMBER_SUFFIX):

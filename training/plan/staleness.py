@@ -5,7 +5,7 @@ from pathlib import Path
 
 from training.plan.actions import with_needs
 from training.plan.plan import Plan
-from training.results.comparison import differences, training_settings
+from training.results.comparison import differences, training_settings, with_picks
 from training.run.spec import RunSpec
 from training.settings.run import Settings
 from training.store.files import read_checked_json
@@ -43,8 +43,11 @@ def stale_reasons(name: str, settings: Settings, plan: Plan, results: Path) -> l
 
 
 def _changed_settings(settings: Settings, manifest: dict) -> list[str]:
-    changes = differences(training_settings(manifest["config"]), training_settings(settings.as_written()))
-    return [f"{key} was {before} and is {now}" for key, before, now in changes]
+    """Writing out what an `auto` had come to is no change."""
+    written = training_settings(settings.as_written())
+    changed = {key for key, *_ in differences(training_settings(with_picks(manifest)), written)} - {"train.sharding"}
+    changes = differences(training_settings(manifest["config"]), written)
+    return [f"{key} was {before} and is {now}" for key, before, now in changes if key in changed]
 
 
 def _changed_inputs(spec: RunSpec, manifest: dict) -> list[str]:

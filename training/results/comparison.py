@@ -12,6 +12,7 @@ from training.errors import UserError
 from training.results.manifest import build_manifest
 from training.run.inventory import Inventory
 from training.run.spec import RunSpec
+from training.settings.resolved import Backends
 from training.settings.run import Settings
 from training.store.checkpoints import METRICS
 
@@ -67,10 +68,20 @@ def _first_different_step(spec: RunSpec, their_metrics: str) -> int | None:
 
 def _inputs(manifest: dict[str, Any]) -> dict[str, Any]:
     return {
-        "setting": training_settings(manifest["config"]),
+        "setting": training_settings(with_picks(manifest)),
         "content": {key: value for key, value in manifest["fingerprints"].items() if key != "run"},
         **{key: manifest[key] for key in ("packages", "hardware", "backends")},
     }
+
+
+def with_picks(manifest: dict[str, Any]) -> dict[str, Any]:
+    """Its config, with what each `auto` of `train` came to. A kernel package stays `auto`, as it may be missing."""
+    config = manifest["config"]
+    picks = {"determinism": manifest.get("determinism", config["train"]["determinism"])}
+    if manifest["backends"]:
+        backends = Backends.model_validate(manifest["backends"])
+        picks |= backends.model_dump(exclude={"attention", "optimizer", "loss"})
+    return config | {"train": config["train"] | picks}
 
 
 def training_settings(config: dict[str, Any]) -> dict[str, Any]:

@@ -46,7 +46,7 @@ class Attempt:
         return self.folder / f"rank-{rank}.log"
 
     def note(self, name: str) -> dict[str, Any]:
-        """One of `start`, `setup`, `progress`, `notice` and `ending`; empty if it has not been written."""
+        """One of `start`, `gpu-model`, `setup`, `progress`, `notice` and `ending`; empty if it has not been written."""
         return read_checked_json(self.folder / f"{name}.json") or {}
 
     def write_note(self, name: str, /, **values: Any) -> None:

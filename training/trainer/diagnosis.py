@@ -5,8 +5,9 @@ import traceback
 
 from training.errors import UserError
 from training.run.spec import RunSpec
+from training.store.backends import read_backends
 
-HOST_MEMORY_ADVICE = "raise resources.memory, or lower train.micro_batch_size"
+HOST_MEMORY_ADVICE = "raise resources.memory, or set train.activation_checkpointing: true"
 # NCCL, cuBLAS and cuDNN allocate beside torch, and each has its own words for failing to.
 _OUT_OF_MEMORY = ("out of memory", "can't allocate memory", "MemoryError", "STATUS_ALLOC_FAILED", "ALLOCATION_FAILED")
 _PEER_GONE = ("Connection reset by peer", "Connection closed by peer", "Broken pipe", "remote process exited")
@@ -33,13 +34,21 @@ def diagnose(error: BaseException, spec: RunSpec) -> tuple[str, str]:
 def _memory_advice(spec: RunSpec) -> str:
     """Only what these settings have not done yet."""
     train, resources = spec.settings.train, spec.settings.resources
-    remedies = {
-        "a smaller train.micro_batch_size": train.micro_batch_size != 1,
+    free = {
         "train.activation_checkpointing: true": train.activation_checkpointing is not True,
         "train.sharding: full": train.sharding != "full",
         "more devices (resources.nodes)": resources.ranks < train.global_batch_size,
-        "a shorter data.sequence_length": True,
         "more resources.memory": resources.device == "cpu",
     }
-    listed = "; ".join(remedy for remedy, helps in remedies.items() if helps)
-    return f"These would help: {listed}. `samerun plan` shows what fits"
+    costly = {"a shorter data.sequence_length": True}
+    (costly if spec.engine.exact else free)["a smaller train.micro_batch_size"] = train.micro_batch_size != 1
+    if train.activation_checkpointing == "selective" and _is_compiled(spec):
+        costly["train.activation_checkpointing: true"] = free.pop("train.activation_checkpointing: true")
+    kinds = {"The run goes on from its checkpoint with": free, "It gets other bits, and starts again, with": costly}
+    listed = {words: [remedy for remedy, helps in remedies.items() if helps] for words, remedies in kinds.items()}
+    advice = [f"{words}: {'; '.join(remedies)}" for words, remedies in listed.items() if remedies]
+    return ". ".join([*advice, "`samerun plan` shows what fits"])
+
+
+def _is_compiled(spec: RunSpec) -> bool:
+    return (read_backends(spec.trajectory.lineage, spec.settings.resources.device) or {}).get("compile", True)

@@ -14,10 +14,11 @@ from pathlib import Path
 
 from training.errors import UserError, notify
 from training.launch.restarts import FINAL_REASONS, conclude, may_start
-from training.launch.slurm import containers, own_job, sbatch, training_job
+from training.launch.slurm import containers, gpu_model, own_job, sbatch, training_job
 from training.launch.slurm.own_job import Fate
 from training.launch.slurm.queue import cancel
 from training.launch.slurm.regrowth import Regrowth
+from training.run.platform import is_bound
 from training.run.sizes import sizes_of
 from training.run.spec import RunSpec
 from training.store.attempts import Attempt
@@ -38,6 +39,7 @@ class Allocation:
         self._job, self._resources = self._spec.job, self._spec.settings.resources
         share_with_group(self._spec.store)
         self._submission = self._job.submission
+        self._model: gpu_model.GpuModel | None = None
 
     def run(self) -> int:
         """Returns the job's exit status."""
@@ -47,9 +49,14 @@ class Allocation:
         if not may_start(self._spec):
             self._job.note_end(self._submission, "ended")
             return 1
+        models = gpu_model.of_this_job(training_job.full_request(self._spec))
+        if self._leaves_for_other_gpus(models):
+            return 0
         nodes = self._take_nodes()
         ranks = nodes * self._resources.ranks_per_node
         attempt = self._job.begin_attempt(own_job.job_id(), ranks, self._spec.trajectory.resume_step())
+        if models:
+            attempt.write_note(gpu_model.NOTE, **models[0]._asdict())
         status = self._train(attempt, nodes)
         if attempt != self._job.attempts()[-1]:
             return 1  # an orphan: the job has long started again
@@ -81,6 +88,21 @@ class Allocation:
             self._job.note_end(submission, "cancelled")
         return not self._job.known_end(submission)
 
+    def _leaves_for_other_gpus(self, models: list[gpu_model.GpuModel]) -> bool:
+        """A job that Slurm requeues keeps its first request, with which it may get any model, or several."""
+        if not (models and is_bound(self._spec)):
+            return False
+        self._model = wanted = gpu_model.begun_on(self._spec) or models[0]
+        if models == [wanted] or not self._could_get_other_gpus() or self._submission.get("left_for") == list(wanted):
+            return False
+        notify(f"this job has other GPUs than {' '.join(filter(None, wanted))}, so it leaves the run to one that asks")
+        self._submission["left_for"] = list(wanted)  # should that not help, the trainer says why it cannot go on
+        return self._submit_successor()
+
+    def _could_get_other_gpus(self) -> bool:
+        first = training_job.full_request(self._spec)
+        return gpu_model.asking_for(self._model, first) != first
+
     def _take_nodes(self) -> int:
         granted = int(os.environ["SLURM_JOB_NUM_NODES"])
         if not self._resources.min_nodes:
@@ -94,7 +116,7 @@ class Allocation:
         python = own_job.srun_python(self._resources, containers.for_run(self._spec), nodes, self._spec.code)
         command = [*python, "-m", "training.launch.slurm.rank", str(self._run_file)]
         srun = subprocess.Popen(command, env=os.environ | {ATTEMPT_VARIABLE: str(attempt.folder)})
-        regrowth = Regrowth(self._spec, attempt, nodes)
+        regrowth = Regrowth(self._spec, attempt, nodes, self._model)
         while True:
             with suppress(subprocess.TimeoutExpired):
                 return srun.wait(0.5)
@@ -134,9 +156,9 @@ class Allocation:
             self._withdraw_successor()  # it was cancelled, and stays so
 
     def _restart(self, attempt: Attempt) -> None:
-        # A requeued job keeps a size or a time limit that has been cut.
-        prefers_successor = self._resources.min_nodes or "time-min" in training_job.full_request(self._spec)
-        if prefers_successor and self._submit_successor():
+        # A requeued job keeps its first request, and a size or a time limit that has been cut.
+        may_be_cut = self._resources.min_nodes or "time-min" in training_job.full_request(self._spec)
+        if (may_be_cut or self._could_get_other_gpus()) and self._submit_successor():
             return
         for _ in range(2):
             if own_job.requeue() or not own_job.fate(got_term=self._got_term).is_running:
@@ -148,7 +170,8 @@ class Allocation:
         if self._has_successor or self._job.submission.get("job_id") != own_job.job_id():
             return self._has_successor
         once = dict.fromkeys(training_job.FOR_THE_FIRST_JOB)
-        request = training_job.full_request(self._spec) | once | {"dependency": f"afterany:{own_job.job_id()}"}
+        request = gpu_model.asking_for(self._model, training_job.full_request(self._spec))
+        request |= once | {"dependency": f"afterany:{own_job.job_id()}"}
         submission, script = self._submission | {"after": own_job.job_id()}, training_job.script_of(self._spec)
         try:
             sbatch.submit(self._job, submission, request, script, own_job.submitters_environment())

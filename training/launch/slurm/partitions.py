@@ -21,10 +21,11 @@ class Nodes(NamedTuple):
     cpus: str
     memory_mb: str
     gres: str
+    features: str
 
     @property
     def gpus_by_kind(self) -> list[tuple[str, int]]:
-        return [(kind, int(count)) for kind, count in re.findall(r"gpu(?::([^:,(]+))?:(\d+)", self.gres)]
+        return gpus_by_kind(self.gres)
 
     @property
     def gpus(self) -> int:
@@ -33,6 +34,10 @@ class Nodes(NamedTuple):
 
 class NoAnswer(Exception):
     pass
+
+
+def gpus_by_kind(gres: str) -> list[tuple[str, int]]:
+    return [(kind, int(count)) for kind, count in re.findall(r"gpu(?::([^:,(]+))?:(\d+)", gres)]
 
 
 def nodes_for(request: Request) -> list[Nodes]:
@@ -96,5 +101,6 @@ def _count(nodes: list[Nodes]) -> int:
 @cache
 def _all_nodes(cluster: str | None) -> list[Nodes] | str:
     """Or why sinfo does not tell."""
-    answer = insist("sinfo", *on_cluster(cluster), "--all", "--noheader", "--exact", "--format=%P|%D|%T|%l|%c|%m|%G")
-    return complaint(answer) if answer.returncode else [Nodes(*row) for row in rows(answer, 7)]
+    columns = "--format=%P|%D|%T|%l|%c|%m|%G|%f"
+    answer = insist("sinfo", *on_cluster(cluster), "--all", "--noheader", "--exact", columns)
+    return complaint(answer) if answer.returncode else [Nodes(*row) for row in rows(answer, 8)]

@@ -5,6 +5,7 @@ import os
 import time
 
 from training.launch.slurm import own_job, sbatch, training_job
+from training.launch.slurm.gpu_model import GpuModel, asking_for
 from training.run.sizes import sizes_of
 from training.run.spec import RunSpec
 from training.store.attempts import Attempt
@@ -16,8 +17,8 @@ START_UPS_PER_RESTART = 2
 
 
 class Regrowth:
-    def __init__(self, spec: RunSpec, attempt: Attempt, nodes: int) -> None:
-        self._spec, self._attempt, self._nodes = spec, attempt, nodes
+    def __init__(self, spec: RunSpec, attempt: Attempt, nodes: int, model: GpuModel | None) -> None:
+        self._spec, self._attempt, self._nodes, self._model = spec, attempt, nodes, model
         self._begun = self._looked = time.monotonic()
         self._start_up: float | None = None
 
@@ -37,7 +38,7 @@ class Regrowth:
         return worthwhile < len(sizes) and self._are_free(sizes[worthwhile] - self._nodes)
 
     def _are_free(self, more: int) -> bool:
-        request = training_job.request(self._spec.settings.resources, [more])
+        request = asking_for(self._model, training_job.request(self._spec.settings.resources, [more]))
         others = ",".join(filter(None, [os.environ["SLURM_JOB_NODELIST"], request.get("exclude")]))
         start = sbatch.dry_run(request | {"exclude": others, "clusters": None}, own_job.submitters_environment())
         return isinstance(start, float) and start < time.time() + NOW_SECONDS

@@ -8,7 +8,7 @@ from typing import Any
 
 from training.errors import UserError
 from training.launch.shell import import_from
-from training.launch.slurm import sbatch
+from training.launch.slurm import gpu_model, sbatch
 from training.launch.slurm.sbatch import Request
 from training.run.sizes import sizes_of
 from training.run.spec import RunSpec
@@ -52,7 +52,8 @@ def submit(spec: RunSpec, run_file: Path, submission: dict[str, Any], activation
     setup = [*filter(None, [activation]), *preamble(spec.settings.resources, spec.code)]
     command = shlex.join([python, "-P", "-m", "training.launch.slurm.allocation", str(run_file)])
     write_text(script_of(spec), _script(spec, setup, command))
-    return sbatch.submit(spec.job, submission, full_request(spec), script_of(spec))
+    asked = gpu_model.asking_for(gpu_model.begun_on(spec), full_request(spec))
+    return sbatch.submit(spec.job, submission, asked, script_of(spec))
 
 
 def preamble(resources: Resources, code: Path) -> list[str]:
