@@ -8,7 +8,7 @@ run: env
 	snakemake --profile local all
 
 # Three workers on two cores, since many tests wait for Slurm or for a slowed-down trainer.
-test test-all: lint
+test test-all: lint $(VENV)/kernels
 	pytest -n 3 --dist worksteal $(PYTEST_ARGS)
 
 test-quick: lint
@@ -46,3 +46,10 @@ $(VENV)/.installed: envs/requirements.txt pyproject.toml
 $(VENV)/.dev: $(VENV)/.installed envs/requirements-dev.txt
 	$(VENV)/bin/pip install --quiet -r envs/requirements-dev.txt
 	touch $@
+
+# Only flash-attn's Python and Triton code is wanted, so nothing is compiled.
+$(VENV)/kernels: $(VENV)/.dev envs/requirements-kernels.txt
+	rm -rf $@
+	[ "$$(uname)" != Linux ] || FLASH_ATTENTION_SKIP_CUDA_BUILD=TRUE FLASH_ATTENTION_FORCE_BUILD=TRUE \
+		$(VENV)/bin/pip install --quiet --no-deps --no-build-isolation --target $@ -r envs/requirements-kernels.txt
+	mkdir -p $@

@@ -24,11 +24,8 @@ model:
 train:
   steps: 200
   global_batch_size: 16
-  micro_batch_size: 4
-  determinism: exact
 
 optimizer: {lr: 3e-3}
 schedule: {name: cosine, warmup_steps: 20, min_lr_ratio: 0.1}
 checkpoint: {every_steps: 50}
 evaluation: {every_steps: 50, at_start: true}
-resources: {device: cpu, devices_per_node: 2}

@@ -20,7 +20,7 @@ model:
     num_hidden_layers: 2
     tie_word_embeddings: true
 
-train: {global_batch_size: 16, micro_batch_size: 16, determinism: exact}
+train: {global_batch_size: 16, micro_batch_size: 16}
 optimizer:
   name: muon
   lr: {$formula: 0.06 / model.settings.hidden_size ** 0.5}

@@ -1,4 +1,4 @@
-"""The released samerun, taken from git history, and an experiment that touches everything that decides bits."""
+"""Each released samerun, taken from git history, and an experiment that touches everything that decides bits."""
 
 import json
 import os
@@ -9,18 +9,20 @@ import sys
 from tests.engine.tiny import write_pretrained
 from tests.support.lab import REPOSITORY, sentences, write_documents
 
-RELEASE = "2175d0d"
+FORMAT_1, LATEST = RELEASES = ("2175d0d", "0f09cc3")
 TEMPLATE = "{% for turn in messages %}<{{ turn.role }}>{{ turn.content }}{{ eos_token }}{% endfor %}"
 # Its larger tensors are big enough to be built on disk.
 WIDE = {"hidden_size": 64, "intermediate_size": 4200, "num_hidden_layers": 1, "num_attention_heads": 2}
+EXACT = {"train.determinism": "exact"}
 EXPERIMENT = {
     "train.steps": 6,
     "checkpoint": {"every_steps": 2, "keep_last": 1},
     "evaluation": {"samples": 9, "every_steps": 2},
     "runs": {
-        "exact-1": {"model.settings": WIDE},
-        "exact-3": {"seed": 8, "resources.devices_per_node": 3, "train.global_batch_size": 10},
+        "exact-1": EXACT | {"model.settings": WIDE},
+        "exact-3": EXACT | {"seed": 8, "resources.devices_per_node": 3, "train.global_batch_size": 10},
         "lora": {
+            **EXACT,
             "model.pretrained": "base",
             "model.architecture": None,
             "model.settings": {},
@@ -33,10 +35,10 @@ EXPERIMENT = {
             "data.holdout": 0.1,
             "data.isolate_documents": True,
             "schedule": {"name": "cosine", "min_lr_ratio": 0.1},
-            "train.determinism": "repeatable",
             "resources.devices_per_node": 2,
         },
         "chat": {
+            **EXACT,
             "data.sources.text": {"path": "chat.jsonl", "messages": "messages", "chat_template": TEMPLATE},
             "data.batching": "padding",
             "data.sequence_length": 64,
@@ -46,10 +48,14 @@ EXPERIMENT = {
         },
     },
 }
+TO_RESULTS = ("scan", "train_tokenizer", "tokenize", "check", "train", "evaluate", "export", "publish")
 _RUN_ALL = """
 import sys
 from training.launch.devices import settle_devices
-from training.plan.direct import run_directly
+if sys.argv[1].endswith("2175d0d"):
+    from training.plan.direct import run_directly
+else:
+    from training.without_snakemake import run_without_snakemake as run_directly
 from training.plan.plan import Planner
 from training.settings.experiment import load_experiment
 import training
@@ -58,9 +64,9 @@ run_directly(Planner(settle_devices(load_experiment(), "local")), sys.argv[2:] o
 """
 
 
-def unpack_release(folder):
+def unpack_release(commit, folder):
     folder.mkdir()
-    archive = subprocess.run(["git", "archive", RELEASE], cwd=REPOSITORY, capture_output=True)
+    archive = subprocess.run(["git", "archive", commit], cwd=REPOSITORY, capture_output=True)
     assert not archive.returncode, f"the clone needs its whole history: {archive.stderr.decode()}"
     subprocess.run(["tar", "-x"], input=archive.stdout, cwd=folder, check=True)
     return folder

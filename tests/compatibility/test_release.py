@@ -1,13 +1,16 @@
-"""A config of the release keeps its bits, and what the release stored is neither recomputed nor dropped."""
+"""Today's code computes a release's bits, and what a release stored is neither recomputed nor dropped."""
 
 import itertools
 from pathlib import Path
 
-from tests.compatibility.release import EXPERIMENT, write_inputs
+import pytest
+
+from tests.compatibility.release import EXPERIMENT, LATEST, RELEASES, TO_RESULTS, run_release, write_inputs
 from tests.support.faults import crashing_at
 from training.store.store import Store
 
 RUNS = EXPERIMENT["runs"]
+RELEASED_DEFAULTS = {"train.determinism": "repeatable", "train.sum_group": 1, "train.cpu_kernels": "standard"}
 
 
 def results(lab):
@@ -21,7 +24,7 @@ def tokens(lab):
 
 
 def test_tokens_losses_and_weights_are_those_of_the_release(released_lab, new_lab):
-    lab = new_lab(EXPERIMENT)
+    lab = new_lab(EXPERIMENT | RELEASED_DEFAULTS)
     write_inputs(lab)
     lab.run_to_results()
     assert len(tokens(lab)) > 8 and tokens(lab) == tokens(released_lab)
@@ -30,6 +33,7 @@ def test_tokens_losses_and_weights_are_those_of_the_release(released_lab, new_la
         assert ours[run] == theirs[run], run
 
 
+@pytest.mark.parametrize("release", RELEASES, indirect=True)
 def test_an_upgrade_recomputes_and_drops_nothing(released_lab):
     lab, before = released_lab, results(released_lab)
     assert {row["step"] for row in before["exact-1"][1]} == {"2", "4", "6"}
@@ -39,6 +43,23 @@ def test_an_upgrade_recomputes_and_drops_nothing(released_lab):
     lab.run()
     assert results(lab) == before and lab.attempts() == len(RUNS)
     assert lab.samerun("check", "--deep") == lab.samerun("gc", "--delete") == 0 and not lab.stale()
+    assert [lab.manifest(run)["determinism"] for run in ("exact-1", "mixture")] == ["exact", "repeatable"]
+
+
+@pytest.mark.parametrize("release", [LATEST], indirect=True)
+def test_stored_runs_go_on_as_they_began(release, new_lab):
+    """The one sums micro-batches one by one, and the other was not `exact`. Neither config says so."""
+    runs = {name: RUNS[name] for name in ("exact-3", "mixture")}
+    runs["mixture"] = {key: value for key, value in runs["mixture"].items() if key != "schedule"}
+    lab, whole = new_lab(EXPERIMENT | {"runs": runs, "train.steps": 3}), new_lab(EXPERIMENT | {"runs": runs})
+    for each in (lab, whole):
+        write_inputs(each)
+        run_release(release, each, *TO_RESULTS)
+    lab.set({"train.steps": 6, "train.activation_checkpointing": True})
+    lab.run_to_results()
+    for run in runs:
+        assert lab.outcome(run) == whole.outcome(run)
+        assert [each["first_step"] for each in lab.manifest(run)["allocations"]] == [1, 4]
 
 
 def test_a_migration_can_be_interrupted_at_any_write(released_lab):

@@ -5,18 +5,16 @@ import shutil
 
 import pytest
 
-from tests.compatibility.release import run_release
+from tests.compatibility.release import TO_RESULTS, run_release
 from tests.support.lab import wait_until
 from training.launch.jobs import is_alive
 from training.run.spec import RunSpec
 
 RUN = {
     "train.steps": 40,
-    "train.determinism": "repeatable",
     "checkpoint": {"every_steps": 4, "keep_last": 1},
     "evaluation": {"samples": 9, "every_steps": 3, "inline": True},
 }
-TO_RESULTS = ("scan", "train_tokenizer", "tokenize", "check", "train", "evaluate", "export", "publish")
 
 
 @pytest.fixture

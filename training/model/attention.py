@@ -2,14 +2,19 @@
 
 transformers' own paths build an L x L mask for packed documents, and wait for the device to learn whether they need
 one. These take the documents' lengths from the host instead. Models that need a mask stay on transformers' paths.
+
+A compiled block must not depend on those lengths. It hands the documents' boundaries to a kernel that takes them, and
+builds a mask only where there is no such kernel.
 """
 
+import inspect
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.nn.attention.varlen import varlen_attn
 from transformers import AttentionInterface
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
@@ -27,6 +32,7 @@ MASK_FREE_NAMES = {
 # SDPA goes on to the next of these where cuDNN has no kernel for a shape.
 CUDNN_FIRST = [SDPBackend.CUDNN_ATTENTION, SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 PLAIN_LAYERS = {"full_attention", "sliding_attention"}
+VARLEN_PARAMETERS = frozenset(inspect.signature(varlen_attn).parameters)
 
 
 def supported_backends(config: Any) -> list[str]:
@@ -95,7 +101,41 @@ def _sdpa(
     options = {"attention_mask": None, "dropout": options.get("dropout", 0.0), "scaling": options.get("scaling")}
     if documents is None:
         return sdpa_attention_forward(module, query, key, value, **options)
-    return _sdpa_per_document(module, query, key, value, documents, options), None
+    if not torch.compiler.is_compiling():
+        return _sdpa_per_document(module, query, key, value, documents, options), None
+    if not options["dropout"] and _varlen_takes(query, value):
+        return _varlen(query, key, value, documents, options["scaling"]), None
+    options["attention_mask"] = (documents.numbers[:, None, :, None] == documents.numbers[:, None, None, :]).tril()
+    return sdpa_attention_forward(module, query, key, value, **options)
+
+
+def _varlen_takes(query: Tensor, value: Tensor) -> bool:
+    """Some GPUs have no backward pass for wider heads."""
+    width = query.shape[-1]
+    has_kernel = width % 8 == 0 and width <= 192 and value.shape[-1] == width
+    return has_kernel and query.dtype in (torch.float16, torch.bfloat16) and _runs_flash_kernels(query.device)
+
+
+@torch.compiler.assume_constant_result
+def _runs_flash_kernels(device: torch.device) -> bool:
+    return device.type == "cuda" and torch.cuda.get_device_capability(device) >= (8, 0)
+
+
+def _varlen(query: Tensor, key: Tensor, value: Tensor, documents: Documents, scale: float | None) -> Tensor:
+    """torch's copy of flash-attn 2, whose backward pass obeys the deterministic flag."""
+    rows, heads, length, width = query.shape
+    options: dict[str, Any]
+    if "scale" in VARLEN_PARAMETERS:
+        options = {"scale": scale, "window_size": (-1, 0)}
+    else:  # torch 2.10
+        options, query = {"is_causal": True}, query if scale is None else query * (scale * width**0.5)
+    if "enable_gqa" in VARLEN_PARAMETERS:
+        options["enable_gqa"] = True
+    else:
+        key, value = (tensor.repeat_interleave(heads // tensor.shape[1], dim=1) for tensor in (key, value))
+    query, key, value = (_token_major(tensor).contiguous() for tensor in (query, key, value))
+    result: Any = varlen_attn(query, key, value, documents.boundaries, documents.boundaries, length, length, **options)
+    return result.unflatten(0, (rows, length))
 
 
 @torch.compiler.disable
@@ -137,11 +177,11 @@ def _flash(
     return _flash_per_document(backend, query, key, value, documents, options), None
 
 
-@torch.compiler.disable
 def _flash_per_document(
     backend: str, query: Tensor, key: Tensor, value: Tensor, documents: Documents, options: dict[str, Any]
 ) -> Tensor:
-    bounds, longest = documents.boundaries, max(documents.lengths)
+    # The kernels need only an upper limit of the lengths.
+    bounds, longest = documents.boundaries, query.shape[2] if torch.compiler.is_compiling() else max(documents.lengths)
     tokens = (_token_major(tensor) for tensor in (query, key, value))
     result = _flash_library(backend).flash_attn_varlen_func(*tokens, bounds, bounds, longest, longest, **options)
     return result.unflatten(0, (len(query), -1))

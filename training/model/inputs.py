@@ -15,7 +15,10 @@ class Documents:
     """The documents of a micro-batch, row after row."""
 
     lengths: list[int]
+    """For uncompiled code only: a graph that read them would be compiled anew for each batch."""
     boundaries: Tensor
+    numbers: Tensor
+    """(rows, length): the document that each token belongs to."""
 
 
 @dataclass(frozen=True)
@@ -75,7 +78,10 @@ def idle_inputs(device: torch.device, rows: int = 1, length: int = 2) -> Inputs:
 def _find_documents(positions: np.ndarray, device: torch.device) -> Documents:
     is_start = np.diff(positions, prepend=positions[:, :1]) != 1
     boundaries = np.append(np.flatnonzero(is_start), positions.size).astype(np.int32)
-    return Documents(np.diff(boundaries).tolist(), _send(boundaries, device))
+    numbers = is_start.cumsum(axis=1, dtype=np.int32)
+    documents = Documents(np.diff(boundaries).tolist(), _send(boundaries, device), _send(numbers, device))
+    torch._dynamo.maybe_mark_dynamic(documents.boundaries, 0)  # one graph serves any number of documents
+    return documents
 
 
 def _send(array: np.ndarray, device: torch.device) -> Tensor:

@@ -31,10 +31,8 @@ model:
 train:
   steps: 100
   global_batch_size: 16
-  micro_batch_size: 8
-  determinism: exact
 
 schedule: {name: cosine, warmup_steps: 10, min_lr_ratio: 0.1}
 checkpoint: {keep_every_steps: 50} # `samerun export --step 50 RUN -o DIR` writes a kept step as a model
 evaluation: {every_steps: 25}
-resources: {device: cpu, devices_per_node: 1}
+resources: {devices_per_node: 1} # so the runs train side by side
