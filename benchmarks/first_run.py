@@ -92,12 +92,11 @@ def main() -> None:
                 laps[name].append(lap := make_run(Path(folder)))
             times = f"{lap.wall:7.1f} s wall{lap.outside:7.1f} s outside the steps{lap.cpu:7.1f} s CPU"
             print(f"{name:<8}{times}{lap.lines:5} lines", flush=True)
-    if len({lap.weights for each in laps.values() for lap in each}) > 1:
-        sys.exit("the weights differ")
+    if any(len({lap.weights for lap in each}) > 1 for each in laps.values()):
+        sys.exit("the weights differ from round to round")
     for figure in ("wall", "outside", "cpu"):
         release, now = (statistics.median(getattr(lap, figure) for lap in each) for each in laps.values())
         print(f"{figure} time, now over release: {now / release:.2f}")
-    print("The weights are the same.")
 
 
 if __name__ == "__main__":

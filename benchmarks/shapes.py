@@ -1,4 +1,4 @@
-"""The models, batches and hardware that speed is measured on."""
+"""The Llamas, batches and hardware that speed is measured on."""
 
 import os
 from dataclasses import dataclass
@@ -13,16 +13,26 @@ CORES = len(os.sched_getaffinity(0))
 
 @dataclass(frozen=True)
 class Shape:
-    architecture: str
     settings: dict[str, Any]
     length: int
     micro_batch: int
+    """Of the peers. samerun chooses its own."""
     accumulation: int = 1
 
     @property
+    def rows(self) -> int:
+        return self.micro_batch * self.accumulation
+
+    @property
     def tokens(self) -> int:
-        """Per step and rank."""
-        return self.length * self.micro_batch * self.accumulation
+        return self.length * self.rows
+
+    @property
+    def parameters(self) -> int:
+        """Without shared heads or tied embeddings."""
+        keys = ("hidden_size", "intermediate_size", "num_hidden_layers", "vocab_size")
+        width, inner, layers, vocabulary = map(self.settings.__getitem__, keys)
+        return width * (layers * (4 * width + 3 * inner + 2) + 2 * vocabulary + 1)
 
 
 def llama(width: int, inner: int, layers: int, vocabulary: int, **more: Any) -> dict[str, Any]:
@@ -30,15 +40,12 @@ def llama(width: int, inner: int, layers: int, vocabulary: int, **more: Any) -> 
     return sizes | {"num_attention_heads": width // 64} | more
 
 
-GPT3 = {"vocab_size": 50304, "n_positions": 2048, "activation_function": "gelu_pytorch_tanh"}
-NO_DROPOUT = {"attn_pdrop": 0.0, "embd_pdrop": 0.0, "resid_pdrop": 0.0}
+LLAMA_125M = llama(768, 2048, 12, 50304, tie_word_embeddings=True)
 LLAMA_1B = llama(2048, 8192, 16, 128256, num_key_value_heads=8, tie_word_embeddings=True)
 CPU_SHAPES = {
-    "width-256": Shape("llama", llama(256, 688, 4, 50304), 512, 8),
-    "width-768": Shape("llama", llama(768, 2048, 4, 8192), 512, 4),
+    "width-256": Shape(llama(256, 688, 4, 50304), 512, 8),
+    "width-768": Shape(llama(768, 2048, 4, 8192), 512, 4),
 }
-GPU_SHAPES = {
-    "gpt3-125m": Shape("gpt2", GPT3 | NO_DROPOUT, 2048, 16, 4),
-    "llama-1b": Shape("llama", LLAMA_1B, 4096, 2, 8),
-}
-SHAPES = GPU_SHAPES if ON_GPU else CPU_SHAPES
+SHAPES = {"llama-1b": Shape(LLAMA_1B, 4096, 2, 8)} if ON_GPU else CPU_SHAPES
+TINY = Shape(llama(64, 128, 1, 256), 32, 4)
+"""For trying a benchmark out."""

@@ -13,8 +13,9 @@ from typing import Any
 
 import torch
 
-from benchmarks.contenders import Seat, engine_steps
-from benchmarks.shapes import CORES, ON_GPU, SHAPES
+from benchmarks import own_engine
+from benchmarks.shapes import ON_GPU, SHAPES
+from benchmarks.turns import Seat
 
 STEPS = 3
 PRODUCT = r"^aten::(mm|addmm|bmm)"
@@ -25,6 +26,7 @@ KINDS = {
     "attention": "attention|flash_attn",
     "the rest of the loss": "_LinearCrossEntropy",
     "optimizer": r"Optimizer\.step",
+    "the gradient's sum and norm": "samerun::",
     "FSDP's copies": "FSDP::",
     "norms, rotary embeddings, activations and the rest": "",
 }
@@ -44,7 +46,7 @@ def main() -> None:
     parser.add_argument("--compile", action=argparse.BooleanOptionalAction, default="auto")
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
-        steps = engine_steps(Seat(SHAPES[arguments.shape], Path(folder), CORES, {"compile": arguments.compile}))
+        steps = own_engine.steps(Seat(SHAPES[arguments.shape], Path(folder), 1, {"compile": arguments.compile}))
         list(islice(steps, 2))
         torch.ones(2**29)  # the profiler makes the heap grow, and the first touch of a page is not the step's cost
         with torch.profiler.profile() as profile:

@@ -1,4 +1,4 @@
-"""CPU stand-ins for apex and flash-attn, with their signatures, layouts and restrictions.
+"""CPU stand-ins for apex and flash-attn's attention, with their signatures, layouts and restrictions.
 
 They follow the source of flash-attn 2.7.4 and 2.8.3, of flash-attn 3 in August 2026 and of apex in July 2026. An
 argument that samerun has no use for keeps its place in the signature, and is refused.
@@ -25,7 +25,6 @@ def install(*, allow_fp32=True):
     else:
         attention_dtypes.discard(torch.float32)
     sys.modules["apex.optimizers"] = SimpleNamespace(FusedAdam=StandInFusedAdam)
-    sys.modules["flash_attn.losses.cross_entropy"] = SimpleNamespace(CrossEntropyLoss=StandInCrossEntropyLoss)
     sys.modules["flash_attn"] = SimpleNamespace(
         flash_attn_func=stand_in_attention, flash_attn_varlen_func=stand_in_varlen_attention
     )
@@ -67,27 +66,6 @@ class StandInFusedAdam(torch.optim.Optimizer):
                 mean = state["exp_avg"].lerp_(p.grad.float(), 1 - beta1) / (1 - beta1**step)
                 square = state["exp_avg_sq"].lerp_(p.grad.float() ** 2, 1 - beta2) / (1 - beta2**step)
                 p.data -= group["lr"] * (mean / (square.sqrt() + group["eps"]) + group["weight_decay"] * p.data)
-
-
-class StandInCrossEntropyLoss(torch.nn.Module):
-    def __init__(
-        self, ignore_index=-100, reduction="mean", label_smoothing=0.0, logit_scale=1.0, lse_square_scale=0.0,
-        inplace_backward=False, process_group=None, return_z_loss=False,
-    ):  # fmt: skip
-        super().__init__()
-        assert logit_scale == 1, "not in the stand-in"
-        assert not (label_smoothing or lse_square_scale or process_group or return_z_loss), "not in the stand-in"
-        self.options, self.overwrites = {"ignore_index": ignore_index, "reduction": reduction}, inplace_backward
-
-    def forward(self, input, target, precomputed_lse=None):
-        calls["cross_entropy"] += 1
-        assert precomputed_lse is None, "not in the stand-in"
-        assert input.ndim == 2 and target.shape == input.shape[:1] and target.device == input.device
-        assert target.is_contiguous(), "the kernel ignores the targets' stride"
-        logits = input.view_as(input)
-        if self.overwrites and logits.requires_grad:
-            logits.register_hook(input.data.copy_)  # the gradient is returned in the logits' own memory
-        return torch.nn.functional.cross_entropy(logits.float(), target, **self.options)
 
 
 def stand_in_attention(

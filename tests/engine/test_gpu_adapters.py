@@ -15,18 +15,18 @@ FLASH_CASES = [("llama", False), ("llama", True), ("mistral", True), ("gemma2", 
 
 def with_and_without_flash(specs):
     stand_ins.install()
-    choices = ({}, {"attention": "flash", "loss": "flash"})
+    choices = ({}, {"attention": "flash"})
     outcomes = [[tiny.step_with_gradients(tiny.start(spec, **choice), 1) for choice in choices] for spec in specs]
     return outcomes, stand_ins.calls, stand_ins.deterministic_flags
 
 
-def test_flash_attention_and_loss(tokenizer, tmp_path):
+def test_flash_attention(tokenizer, tmp_path):
     specs = [
         tiny.make_spec(tokenizer, pretrained=tiny.write_pretrained(tmp_path / name, name), isolate_documents=isolated)
         for name, isolated in FLASH_CASES
     ]
     outcomes, calls, deterministic_flags = on_ranks(1, with_and_without_flash, specs)[0]
-    assert calls.keys() == {"attention", "varlen", "cross_entropy"}
+    assert calls.keys() == {"attention", "varlen"}
     assert deterministic_flags == {True}
     for (expected, expected_gradients), (result, gradients) in outcomes:
         assert result.loss == pytest.approx(expected.loss, rel=1e-6)
@@ -35,7 +35,7 @@ def test_flash_attention_and_loss(tokenizer, tmp_path):
 
 def in_16_bits(specs):
     stand_ins.install(allow_fp32=False)
-    choices = ({}, {"attention": "flash", "loss": "flash"})
+    choices = ({}, {"attention": "flash"})
     losses = [[tiny.take_step(tiny.start(spec, **choice), 1).loss for choice in choices] for spec in specs]
     return losses, stand_ins.calls, stand_ins.deterministic_flags
 
@@ -47,7 +47,7 @@ def test_flash_attention_gets_16_bits_and_its_fast_backward(tokenizer):
         for name, precision, apart in cases
     ]
     losses, calls, deterministic_flags = on_ranks(1, in_16_bits, specs)[0]
-    assert calls.keys() == {"attention", "varlen", "cross_entropy"}
+    assert calls.keys() == {"attention", "varlen"}
     assert deterministic_flags == {False}
     for expected, loss in losses:
         assert loss == pytest.approx(expected, rel=1e-3)
@@ -165,11 +165,3 @@ def test_a_stand_in_keeps_documents_apart(varlen):
     expected = torch.nn.functional.scaled_dot_product_attention(*tokens.float().transpose(1, 2), mask, scale=0.2)
     result = varlen(*tokens, bounds, bounds, 5, 5, softmax_scale=0.2, causal=True)
     torch.testing.assert_close(result, expected.transpose(0, 1).half())
-
-
-def test_the_loss_stand_in_returns_the_gradient_in_the_logits_memory():
-    logits, targets = torch.zeros(2, 4, requires_grad=True), torch.tensor([1, -100])
-    loss = stand_ins.StandInCrossEntropyLoss(reduction="sum", inplace_backward=True)(logits, targets)
-    (gradient,) = torch.autograd.grad(loss, logits)
-    assert gradient.data_ptr() == logits.data_ptr()
-    assert gradient.tolist() == [[0.25, -0.75, 0.25, 0.25], [0, 0, 0, 0]]

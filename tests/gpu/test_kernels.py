@@ -1,35 +1,42 @@
-"""The engine on real GPUs: each tuned kernel against the plain path, and the promises about bits."""
+"""The engine on a real GPU: each tuned kernel against the plain path, and the promises about bits.
+
+Rows are 2,048 tokens long. In short ones each atomic sum has two terms, whose order makes no difference.
+"""
+
+import os
+import tempfile
 
 import pytest
 import torch
 import torch.distributed as dist
-from training.engine.ordered_reduction import add_in_one_kernel, add_one_by_one
 
 from tests.engine import tiny
 from tests.ranks import on_ranks
 from training.engine.hardware import ADA
+from training.engine.kernel_trial import repeats_its_bits
 
 pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")]
 
+LENGTH = 2048
 LLAMA = {"settings": tiny.GROUPED | {"hidden_size": 128, "intermediate_size": 256}}
 PLAIN = {"attention": "eager", "loss": "chunked", "optimizer": "torch", "compile": False}
 
 
 def on_gpus(ranks, function, *arguments):
-    if torch.cuda.device_count() < ranks:
-        pytest.skip(f"needs {ranks} CUDA devices")
-    return on_ranks(ranks, function, *arguments, backend="cpu:gloo,cuda:nccl")[0]
+    """In fresh processes. NCCL wants a GPU for each rank, so ranks that share one talk through gloo."""
+    between_gpus = "nccl" if ranks <= torch.cuda.device_count() else "gloo"
+    return on_ranks(ranks, function, *arguments, backend=f"cpu:gloo,cuda:{between_gpus}")[0]
 
 
 def own_gpu():
-    torch.cuda.set_device(dist.get_rank())
-    return torch.device("cuda", dist.get_rank())
+    torch.cuda.set_device(index := dist.get_rank() % torch.cuda.device_count())
+    return torch.device("cuda", index)
 
 
 @pytest.fixture
 def make_spec(tmp_path):
     tokenizer = tiny.write_tokenizer(tmp_path / "tokenizer")
-    return lambda **options: tiny.make_spec(tokenizer, model=LLAMA, sequence_length=256, **options)
+    return lambda **options: tiny.make_spec(tokenizer, model=LLAMA, sequence_length=LENGTH, **options)
 
 
 def plain_and_tuned(spec, tuned):
@@ -53,6 +60,7 @@ def plain_and_tuned(spec, tuned):
         ({"loss": "flash"}, "flash_attn"),
         ({"optimizer": "apex"}, "amp_C"),
     ],
+    ids=str,
 )
 def test_a_tuned_kernel_agrees_with_the_plain_path(make_spec, tuned, package, isolated):
     pytest.importorskip(package)
@@ -63,24 +71,36 @@ def test_a_tuned_kernel_agrees_with_the_plain_path(make_spec, tuned, package, is
         assert (gradients[name] - reference).norm() < 0.05 * reference.norm(), name
 
 
-def whole_and_resumed(spec, folder):
-    engine = tiny.start(spec, own_gpu())
-    tiny.take_step(engine, 0)
-    tiny.save(engine, folder)
-    both = (engine, tiny.resume(spec, folder, own_gpu()))
-    return [([tiny.take_step(each, step) for step in (1, 2)], tiny.digest(each.weights())) for each in both]
+def trial_of_sdpa(spec):
+    return repeats_its_bits(spec, own_gpu(), "attention", "sdpa", "bf16-mixed")
 
 
-@pytest.mark.parametrize("train", [{}, {"determinism": "exact"}, {"determinism": "exact", "compile": True}])
-def test_a_resume_keeps_the_bits(make_spec, tmp_path, train):
-    whole, resumed = on_gpus(1, whole_and_resumed, make_spec(train=train), tmp_path)
-    assert whole == resumed
+@pytest.mark.parametrize("isolated", [False, True])
+def test_the_attention_of_last_resort_repeats_its_bits(make_spec, isolated):
+    assert on_gpus(1, trial_of_sdpa, make_spec(isolate_documents=isolated))
 
 
-@pytest.mark.parametrize("compiled", [False, True])
-def test_exact_gives_the_same_bits_on_one_and_two_gpus(make_spec, tmp_path, compiled):
-    spec = make_spec(train={"determinism": "exact", "clip_norm": 0.05, "compile": compiled})
-    assert on_gpus(2, whole_and_resumed, spec, tmp_path / "2") == on_gpus(1, whole_and_resumed, spec, tmp_path / "1")
+def train(spec, folder, first_step):
+    """Up to step 2, with an empty compile cache. A run from the start saves after its first step."""
+    os.environ["TORCHINDUCTOR_CACHE_DIR"] = os.environ["TRITON_CACHE_DIR"] = tempfile.mkdtemp(dir=folder)
+    engine = tiny.resume(spec, folder, own_gpu()) if first_step else tiny.start(spec, own_gpu())
+    if not first_step:
+        tiny.take_step(engine, 0)
+        tiny.save(engine, folder)
+    # Each rank's rows, gathered on the host: DTensor's own collectives need NCCL.
+    results, shards = [tiny.take_step(engine, step) for step in (1, 2)], [None] * dist.get_world_size()
+    dist.all_gather_object(shards, {name: weight.to_local().cpu() for name, weight in engine.weights().items()})
+    return results, tiny.digest({name: torch.cat([shard[name] for shard in shards]) for name in shards[0]})
+
+
+@pytest.mark.parametrize(
+    "options", [{}, {"isolate_documents": True}, {"train": {"compile": False, "clip_norm": 0.05}}], ids=str
+)
+def test_a_resume_on_one_or_two_ranks_keeps_the_bits(make_spec, tmp_path, options):
+    spec = make_spec(**options)
+    undisturbed = on_gpus(1, train, spec, tmp_path, 0)
+    assert on_gpus(1, train, spec, tmp_path, 1) == undisturbed
+    assert on_gpus(2, train, spec, tmp_path, 1) == undisturbed
 
 
 def step_without_waiting(spec):
@@ -95,19 +115,12 @@ def test_the_passes_of_a_step_never_wait_for_the_device(make_spec, isolated):
     assert on_gpus(1, step_without_waiting, make_spec(isolate_documents=isolated)).finite
 
 
-def test_one_kernel_adds_the_parts_in_order():
-    parts = (torch.randn(512, 100_000, device="cuda") * 10 ** (3 * torch.randn(512, 1, device="cuda"))).bfloat16()
-    total, expected, out = torch.randn(3, 100_000, device="cuda")
-    add_one_by_one(total, parts, expected)
-    add_in_one_kernel(total, parts.float(), out)
-    assert out.equal(expected)
-
-
 def test_fp8_follows_bf16_and_resumes(make_spec, tmp_path):
     pytest.importorskip("torchao")
     if torch.cuda.get_device_capability() < ADA:
         pytest.skip("this GPU has no fp8")
-    whole, resumed = on_gpus(1, whole_and_resumed, make_spec(train={"fp8": True}), tmp_path / "fp8")
-    plain, _ = on_gpus(1, whole_and_resumed, make_spec(), tmp_path / "bf16")
+    whole, resumed = (on_gpus(1, train, make_spec(train={"fp8": True}), tmp_path, step) for step in (0, 1))
+    (tmp_path / "bf16").mkdir()
+    plain = on_gpus(1, train, make_spec(), tmp_path / "bf16", 0)
     assert whole == resumed != plain
     assert [result.loss for result in whole[0]] == pytest.approx([result.loss for result in plain[0]], abs=0.02)

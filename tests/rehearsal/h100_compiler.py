@@ -16,7 +16,7 @@ from torch._guards import detect_fake_mode
 from torch._inductor import compile_fx
 from torch._inductor.runtime.triton_heuristics import CachingAutotuner
 from torch._subclasses.fake_tensor import FakeTensor
-from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils._pytree import tree_map_only
 
 from training.rehearsal.make_believe import GPU, first_rank_of
 
@@ -75,6 +75,7 @@ def compiling_for_h100():
         mock.patch.object(torch.cuda, "get_device_properties", lambda *_: H100),
         mock.patch.object(CudaInterface, "is_bf16_supported", lambda **_: True),
         mock.patch.object(torch._C, "_cuda_getCurrentRawStream", None, create=True),
+        mock.patch.object(FakeTensor, "copy_", lambda *both: torch.ops.aten.copy_(*both)),  # without asking CUDA
         mock.patch("torch._inductor.scheduler.has_triton", lambda: True),
         mock.patch("torch._inductor.runtime.triton_helpers.set_driver_to_gpu"),
         torch._inductor.config.patch(compile_threads=1, fx_graph_cache=False, use_static_cuda_launcher=False),

@@ -90,16 +90,13 @@ def build_all(tokenizer):
     work = {name: lambda case=case: compile_block(tokenizer, **case) for name, case in BLOCKS.items()}
     work |= {"loss": compile_loss, "flag alone": compile_with_the_flag_alone, "fast": compile_under_fast}
     found = {}
-    import time
     for name, compile_it in work.items():
-        t = time.process_time()
         with (
             compiling_for_h100() as found[name],
             mock.patch.object(attention, "_runs_flash_kernels", lambda _: True),
             mock.patch.object(attention, "_flash_library", lambda _: flash_attn),
         ):
             compile_it()
-        print(name, t, time.process_time() - t, len(found[name].graphs), len(found[name].kernels), flush=True)
     return found
 
 
@@ -116,6 +113,17 @@ def timed(kernels):
     return [kernel.name for kernel in kernels if len(kernel.ptx) > 1 or kernel.tuned_later]
 
 
-def test_all(built):
-    for name, each in built.items():
-        print(name, with_atomics(each.kernels), timed(each.kernels), [k.name[:40] for k in each.kernels], [[o for o in g if "att" in o or "mm" in o or "auto_f" in o] for g in each.graphs])
+@pytest.mark.parametrize("name", [*BLOCKS, "loss"])
+def test_every_kernel_builds_and_none_adds_atomically_or_is_chosen_by_timing(built, name):
+    kernels = built[name].kernels
+    assert kernels and all(".target sm_90" in kernel.ptx[0] for kernel in kernels)
+    assert with_atomics(kernels) == timed(kernels) == []
+
+
+@pytest.mark.parametrize("name", BLOCKS)
+def test_a_block_is_one_graph_each_way_whatever_its_documents(built, name):
+    assert len(built[name].graphs) == 2
+
+
+def test_both_faults_would_be_seen(built):
+    assert timed(built["flag alone"].kernels) and with_atomics(built["fast"].kernels)

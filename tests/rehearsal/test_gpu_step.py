@@ -56,14 +56,20 @@ def step_and_save(spec):
 
 
 def rehearse(tokenizer, settings):
-    train = {"global_batch_size": 128, "micro_batch_size": 1, "determinism": "exact", "loss_backend": "chunked"}
+    train = {"global_batch_size": 128, "micro_batch_size": 1, "compile": False, "loss_backend": "chunked"}
     spec = tiny.make_spec(
-        tokenizer, model={"settings": settings}, train=train, optimizer={"backend": "torch"}, sequence_length=8192
+        tokenizer,
+        model={"settings": settings},
+        train=train,
+        optimizer={"backend": "torch"},
+        sequence_length=8192,
+        devices_per_node=8,
     )
     seen, state, saved = step_and_save(spec)
     assert seen.kinds["mm"] == seen.kinds["_scaled_dot_product_flash_attention"] == {BF16}
-    assert seen.kinds["_allgather_base_"] == seen.kinds["alltoall_base_"] == {BF16}
-    assert seen.kinds["log_softmax"] == seen.kinds["segment_reduce"] == seen.kinds["_fused_adamw_"] == {FP32}
+    assert seen.kinds["_allgather_base_"] == {BF16}
+    assert seen.kinds["alltoall_base_"] == {BF16, FP32}  # a micro-batch's gradient within a node, and sums between them
+    assert seen.kinds["log_softmax"] == seen.kinds["_fused_adamw_"] == {FP32}
     assert {(local(tensor).device.type, tensor.dtype) for tensor in state.values()} == {FP32}
     assert {(local(tensor).device.type, tensor.dtype) for tensor in saved.values()} == {("cpu", torch.float32)}
     return seen.counts, saved
@@ -71,7 +77,7 @@ def rehearse(tokenizer, settings):
 
 def test_a_step_and_a_save_of_llama_8b(tokenizer):
     counts, saved = rehearse(tokenizer, LLAMA_8B)
-    assert counts["segment_reduce"] == counts["alltoall_base_"] == 2 * 33  # rounds x (blocks and the root)
+    assert counts["alltoall_base_"] == 2 * 2 * 33  # rounds x (within a node and between nodes) x (blocks and the root)
     assert counts["log_softmax"] == 2 * 2  # rounds x chunks of logits
     shards = [tensor for tensor in saved.values() if tensor.ndim]
     assert sum(tensor.numel() for tensor in shards) == 3 * 8_030_261_248
@@ -112,7 +118,7 @@ OTHER_PATHS = {
     "soft cap": {"architecture": "gemma2"},
     "experts": {"architecture": "mixtral"},
     "lora": {"peft": {}},
-    "fp8": {"model": {"settings": tiny.SIXTEENS}, "train": {"fp8": True, "determinism": "fast"}},
+    "fp8": {"model": {"settings": tiny.SIXTEENS}, "train": {"fp8": True}},
     "anyprecision": {"train": {"precision": "bf16-true"}, "optimizer": {"name": "anyprecision"}},
     "z-loss": {"objective": {"z_loss": 1e-4}},
     "dpo": {"objective": {"name": "dpo"}, "has_pairs": True},
@@ -132,7 +138,7 @@ def test_other_paths_get_through_a_step(tokenizer, tmp_path, case):
 
 
 def test_a_step_of_muon(tokenizer):
-    train = {"global_batch_size": 64, "micro_batch_size": 1, "determinism": "exact", "loss_backend": "chunked"}
+    train = {"global_batch_size": 64, "micro_batch_size": 1, "compile": False, "loss_backend": "chunked"}
     settings = {"settings": LLAMA_8B | {"num_hidden_layers": 2}}
     spec = tiny.make_spec(tokenizer, model=settings, train=train, optimizer={"name": "muon"}, sequence_length=8192)
     seen, state, _ = step_and_save(spec)

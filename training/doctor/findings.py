@@ -57,7 +57,7 @@ class Findings:
     def for_site_file(self) -> dict[str, Any]:
         resources, offered = self._resources, self._offered
         values = resources.model_dump(include={"partition", "cpu_partition", "account", "qos"}, exclude_none=True)
-        values |= {"device": resources.device, "devices_per_node": resources.devices_per_node}
+        values |= {"device": resources.device, "devices_per_node": resources.ranks_per_node}
         if offered:
             values = {"partition": offered[0].partition.rstrip("*")} | values
             if offered[0].time_limit not in ("infinite", "n/a"):

@@ -110,6 +110,10 @@ class Engine:
         """(first row, rows) of this rank's part of a step's batch."""
         return self._rounds.micro_batches(step)
 
+    def bytes_between_rounds(self, rows: int) -> int:
+        """Of the unfinished sums of gradients, in a step with this many rows."""
+        return int(4 * self.trainable_count * self._reduction.gradients_held(self._rounds.deal_of(rows)))
+
     def step(
         self,
         step: int,

@@ -24,8 +24,10 @@ class Rounds:
         self._split_over = dist.new_subgroups(self._slices)[0] if self._slices > 1 else None
 
     def deal(self, step: int) -> Deal:
-        shares = self._spec.train.batch_size_at(step) // self._backends.micro_batch_size * self._slices
-        return Deal(shares, self._ranks, self._team)
+        return self.deal_of(self._spec.train.batch_size_at(step))
+
+    def deal_of(self, rows: int) -> Deal:
+        return Deal(rows // self._backends.micro_batch_size * self._slices, self._ranks, self._team)
 
     def micro_batches(self, step: int) -> list[tuple[int, int]]:
         deal, rows = self.deal(step), self._backends.micro_batch_size

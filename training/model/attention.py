@@ -183,7 +183,8 @@ def _flash_per_document(
     # The kernels need only an upper limit of the lengths.
     bounds, longest = documents.boundaries, query.shape[2] if torch.compiler.is_compiling() else max(documents.lengths)
     tokens = (_token_major(tensor) for tensor in (query, key, value))
-    result = _flash_library(backend).flash_attn_varlen_func(*tokens, bounds, bounds, longest, longest, **options)
+    both = bounds, bounds.view(-1)  # the compiler would break the graph at the same tensor given twice
+    result = _flash_library(backend).flash_attn_varlen_func(*tokens, *both, longest, longest, **options)
     return result.unflatten(0, (len(query), -1))
 
 

@@ -67,7 +67,8 @@ class Placement:
         """The first of `_changes` that fits; None if none does."""
         for words, changed in self._changes():
             if changed._fits():
-                return f"{words} ({gibibytes(changed.need().bytes)})"
+                cost = ", which gives other bits and so starts a new run" if self._has_other_bits(changed) else ""
+                return f"{words} ({gibibytes(changed.need().bytes)}){cost}"
         return None
 
     def verdict(self) -> str:
@@ -118,6 +119,14 @@ class Placement:
         while nodes * self.spec.devices_per_node <= min(train.batch_sizes) * train.context_parallel:
             yield ", ".join(filter(None, [f"resources.nodes: {nodes}", _words(least)])), self._with(least, nodes)
             nodes *= 2
+
+    def _has_other_bits(self, changed: "Placement") -> bool:
+        def deciding(placement: Placement) -> tuple[Any, ...]:
+            train, need = placement.spec.train, placement.need()
+            is_fused_otherwise = need.compiled and train.activation_checkpointing == "selective"
+            return train.context_parallel, is_fused_otherwise, placement.spec.exact and need.micro_batch_size
+
+        return deciding(self) != deciding(changed)
 
     def _can_split(self, slices: int) -> bool:
         spec = self._with({"context_parallel": slices}).spec

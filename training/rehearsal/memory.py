@@ -20,7 +20,7 @@ from training.settings.resolved import Backends, EngineSpec
 
 # A block in the middle, with one before and the two that FSDP treats specially after it.
 FEW_BLOCKS = 3
-# The second round of a step holds the gradients of the first, and later ones hold no more.
+# The second round of a step holds the gradients of the first. What later ones hold beyond that is calculated.
 ROUNDS = 2
 
 
@@ -79,7 +79,8 @@ def blank_batches(engine: Engine) -> list[MicroBatch]:
 
 def _phase_peaks(spec: EngineSpec, backends: Backends, device: torch.device, depth: int) -> dict[Any, int]:
     at_once = torch.distributed.get_world_size() // spec.train.context_parallel * backends.micro_batch_size
-    batch = {"global_batch_size": min(max(spec.train.batch_sizes), ROUNDS * at_once), "batch_ramp": None}
+    rows = max(spec.train.batch_sizes)
+    batch = {"global_batch_size": min(rows, ROUNDS * at_once), "batch_ramp": None}
     spec = spec.model_copy(update={"train": spec.train.model_copy(update=batch)})
     # Real compilation needs the device. It only lowers the peak, as do apex and flash-attn's loss.
     backends = backends.model_copy(update={"compile": False, "optimizer": "torch", "loss": "chunked"})
@@ -97,7 +98,8 @@ def _phase_peaks(spec: EngineSpec, backends: Backends, device: torch.device, dep
         engine.step(1, blank_batches(engine), 1, 0.0, before_update=lambda: setattr(tracker, "phase", "update"))
         # The first update has made the optimizer's state, which later steps hold throughout.
         state = sum(local(tensor).nbytes for tensor in engine.optimizer_state().values())
-    return {phase: peak + state * (phase != "update") for phase, peak in tracker.peaks.items()}
+    sums = engine.bytes_between_rounds(rows) - engine.bytes_between_rounds(spec.train.global_batch_size)
+    return {phase: peak + (state + sums) * (phase != "update") for phase, peak in tracker.peaks.items()}
 
 
 def _skeleton(spec: EngineSpec, backends: Backends) -> Any:

@@ -36,8 +36,9 @@ def join_ranks(spec: RunSpec, rendezvous: str) -> torch.device:
         torch.cuda.set_device(device)
     # The watch reports a hang, and unlike torch it knows one from a suspension. Later groups take torch's defaults.
     vars(dist.distributed_c10d).update(default_pg_timeout=NO_TIME_LIMIT, default_pg_nccl_timeout=NO_TIME_LIMIT)
+    between_gpus = os.environ.get("SAMERUN_GPU_COLLECTIVES", "nccl")  # with gloo, ranks can share a GPU
     dist.init_process_group(
-        "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo",
+        f"cpu:gloo,cuda:{between_gpus}" if device.type == "cuda" else "gloo",
         init_method=rendezvous,
         rank=int(os.environ["RANK"]),
         world_size=int(os.environ["WORLD_SIZE"]),

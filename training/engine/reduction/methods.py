@@ -8,7 +8,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
-from training.engine.reduction.order import Deal, SumTree
+from training.engine.reduction.order import Deal, SumTree, most_sums_held
 from training.engine.reduction.ordered_sum import Level, OrderedSum
 from training.engine.sharding import Sharding, groups_by_node
 from training.optim.sharded import local
@@ -31,6 +31,10 @@ class Reduction:
     def end_round(self, deal: Deal, turn: int) -> None:
         pass
 
+    def gradients_held(self, deal: Deal) -> float:
+        """How many whole gradients a rank holds between two rounds, at most."""
+        return (deal.rounds > 1) / self._sharding.group.size()
+
 
 class _Ordered(Reduction):
     def __init__(self, sharding: Sharding, spec: EngineSpec, backends: Backends) -> None:
@@ -47,6 +51,9 @@ class _Ordered(Reduction):
         teams = [team for team in (1, per_node) if team >= fewest and team % slices == 0]
         if teams and self._sum_group >= max(spec.train.batch_sizes) // backends.micro_batch_size * slices:
             self.team = teams[0]
+
+    def gradients_held(self, deal: Deal) -> float:
+        return most_sums_held(self._tree(deal), deal) / self.team
 
     def _tree(self, deal: Deal) -> SumTree:
         return self._trees.setdefault(deal.shares, SumTree(deal.shares, self._sum_group))
