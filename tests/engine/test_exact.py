@@ -138,11 +138,39 @@ def test_onednn_takes_the_products_and_follows_the_same_curve(outcomes, tokenize
         assert (ours.loss, ours.grad_norm) == pytest.approx((expected.loss, expected.grad_norm), rel=1e-5)
 
 
+COMPILED = {
+    "plain": {},
+    "recomputed": {"train": {"activation_checkpointing": True}},
+    "isolated": {"isolate_documents": True},
+    "fp8": {"model": {"settings": SIXTEENS}, "train": {"fp8": True}},
+}
+
+
 def run_compiled(tokenizer):
-    found = outcome(start(make_spec(tokenizer, train=EXACT | {"compile": True, "precision": "bf16-mixed"})), range(2))
-    assert torch._inductor.config.deterministic and torch._dynamo.utils.counters["stats"]["unique_graphs"]
+    found, graphs = {}, torch._dynamo.utils.counters["stats"]
+    for name, case in COMPILED.items():
+        torch.compiler.reset()
+        graphs.clear()
+        train = EXACT | {"compile": True, "precision": "bf16-mixed"} | case.get("train", {})
+        found[name] = outcome(start(make_spec(tokenizer, **case | {"train": train})), range(2)), graphs["unique_graphs"]
     return found
 
 
-def test_compiled_blocks_give_the_same_bits_on_one_and_three_ranks(tokenizer):
-    assert on_ranks(1, run_compiled, tokenizer)[0] == on_ranks(3, run_compiled, tokenizer)[0]
+@pytest.fixture(scope="module")
+def compiled(tokenizer):
+    return {ranks: on_ranks(ranks, run_compiled, tokenizer)[0] for ranks in (1, 3)}
+
+
+@pytest.mark.parametrize("case", COMPILED)
+def test_compiled_blocks_give_the_same_bits_on_one_and_three_ranks(compiled, case):
+    assert compiled[1][case][0] == compiled[3][case][0] and compiled[1][case][1]
+
+
+def test_recomputing_a_compiled_block_keeps_its_bits(compiled):
+    assert compiled[1]["recomputed"][0] == compiled[1]["plain"][0]
+
+
+def test_isolated_documents_break_no_graph(compiled, outcomes):
+    assert compiled[1]["isolated"][1] == compiled[1]["plain"][1]
+    expected = outcomes[1][0]["llama-isolated"]["results"][1].loss
+    assert compiled[1]["isolated"][0]["results"][1].loss == pytest.approx(expected, rel=1e-3)

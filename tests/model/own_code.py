@@ -48,3 +48,36 @@ class Focal:
             return {"loss": (1 - (-losses).exp()) ** self.gamma * losses, "cross_entropy": losses}
 
         return {name: values.sum() for name, values in predictions.per_token(focal).items()}
+
+
+class Forgetful(torch.optim.Optimizer):
+    """Keeps nothing in its `state`."""
+
+    def __init__(self, groups, lr):
+        super().__init__(groups, {"lr": lr, "count": 0})
+        self.damping = torch.ones(())
+
+    @torch.no_grad()
+    def step(self):
+        self.damping = self.damping * 0.5
+        for group in self.param_groups:
+            group["count"] += 1
+            for weight in group["params"]:
+                weight -= weight.grad * (group["lr"] * self.damping.item() / group["count"])
+
+
+class Remembering(nn.Module):
+    def __init__(self, vocab_size, keeps):
+        super().__init__()
+        self.embedding, self.head = nn.Embedding(vocab_size, 4), nn.Linear(4, vocab_size)
+        self.register_buffer("mean", torch.zeros(4))
+        self.register_buffer("unsaved", torch.zeros(()), persistent=False)
+        self.keeps, self.passes = keeps, 1
+
+    def forward(self, input_ids):
+        hidden = self.embedding(input_ids)
+        self.passes += self.keeps == "a counter"
+        self.unsaved += self.keeps == "a buffer"
+        if self.keeps == "a mean":
+            self.mean.lerp_(hidden.detach().mean(dim=(0, 1)), 0.1)
+        return self.head(hidden * self.passes)

@@ -50,7 +50,7 @@ def test_refused_by_the_description(tokenizer, options, message):
         ({"train": {"precision": "bf16"}}, "ambiguous"),
         ({"train": {"steps": None}}, "`steps`, `epochs` or `tokens`"),
         ({"train": {"micro_batch_size": 3}}, "must be a multiple"),
-        ({"train": {"determinism": "exact", "sharding": "hybrid"}}, "needs `sharding: full`"),
+        ({"train": {"determinism": "exact"}, "model": {"attention": "cudnn"}}, "no deterministic backward"),
         ({"model": {"pretrained": "org/model"}}, "not both"),
         ({"pretrained": "folder", "model": {"quantization": "4bit"}}, "needs `peft`"),
         ({"model": {"freeze_layers": 1}, "peft": {}}, "freezes the whole model"),

@@ -2,8 +2,9 @@
 # A real, throw-away 4-node Slurm cluster on one machine. Needs root.
 #   eval "$(cluster.sh up DIR)"  ...  cluster.sh down DIR
 # apt: slurm-wlm munge iproute2. There is no accounting, as on many small clusters.
-# Knobs: GRACE, KILLWAIT (seconds), EXTRA_CONF (slurm.conf lines), REVEAL (folders, one a line, that other
-# users must reach although they lie in a private one such as root's home).
+# Knobs: GRACE, KILLWAIT (seconds), EXTRA_CONF (slurm.conf lines), FIRST_NODES and LAST_NODES (Gres and Features of
+# two nodes each), REVEAL (folders, one a line, that other users must reach although they lie in a private one such as
+# root's home).
 # srun and torch listen on every interface, so all of it lives in a private
 # network namespace; the wrappers in DIR/bin take the Slurm clients there.
 set -euo pipefail
@@ -89,7 +90,8 @@ KillWait=${KILLWAIT:-10}
 ReturnToService=2
 GresTypes=gpu
 ${EXTRA_CONF:-}
-NodeName=n[1-4] NodeAddr=127.0.0.[11-14] Port=[7001-7004] CPUs=4 RealMemory=16000 Gres=gpu:2
+NodeName=n[1-2] NodeAddr=127.0.0.[11-12] Port=[7001-7002] CPUs=4 RealMemory=16000 ${FIRST_NODES:=Gres=gpu:2}
+NodeName=n[3-4] NodeAddr=127.0.0.[13-14] Port=[7003-7004] CPUs=4 RealMemory=16000 ${LAST_NODES:=Gres=gpu:2}
 PartitionName=DEFAULT Nodes=n[1-4] MaxTime=INFINITE
 PartitionName=cpu Default=YES PreemptMode=OFF
 PartitionName=gpu GraceTime=${GRACE:-10}
@@ -97,7 +99,9 @@ PartitionName=urgent PriorityTier=10 PreemptMode=OFF
 CONF
   # Plain files are accepted but leave CUDA_VISIBLE_DEVICES unset: clone null and zero.
   [[ -e $D/dev/gpu0 ]] || { mknod "$D/dev/gpu0" c 1 3 && mknod "$D/dev/gpu1" c 1 5; }
-  echo "Name=gpu File=$D/dev/gpu[0-1] Flags=nvidia_gpu_env" >"$D/gres.conf"
+  printf '%s\n' "n[1-2] $FIRST_NODES" "n[3-4] $LAST_NODES" |
+    sed -E "s|gpu:([a-z]\w*):|gpu Type=\1:|; s|Gres=([^:]*):.*|Name=\1 File=$D/dev/gpu[0-1] Flags=nvidia_gpu_env|; s|^|NodeName=|" \
+      >"$D/gres.conf"
   { cat /etc/hosts; for i in 1 2 3 4; do echo "127.0.0.1$i n$i"; done; } >"$D/hosts"
 
   printf '#!/bin/sh\nexec %s env -C "$PWD" "$@"\n' "${view[*]}" >"$D/bin/inside"

@@ -103,12 +103,18 @@ class Cluster:
 
 
 @pytest.fixture
-def cluster(monkeypatch, tmp_path):
+def site():
+    """Further knobs of cluster.sh, which a test can give as a parameter."""
+    return {}
+
+
+@pytest.fixture
+def cluster(monkeypatch, tmp_path, site):
     if os.geteuid() or not all(map(shutil.which, ("slurmctld", "munged", "ip"))):
         reason = "a test cluster needs root and Debian's slurm-wlm, munge and iproute2"
         (pytest.fail if os.environ.get("REQUIRE_SLURM") else pytest.skip)(reason)
     with tempfile.TemporaryDirectory(prefix="slurm-") as name:  # short, since it holds sockets
-        knobs = {"GRACE": "30", "KILLWAIT": "20", "EXTRA_CONF": "SlurmdTimeout=15"}
+        knobs = {"GRACE": "30", "KILLWAIT": "20", "EXTRA_CONF": "SlurmdTimeout=15"} | site
         apptainer = [Path(found).resolve().parents[1]] if (found := shutil.which("apptainer")) else []
         knobs["REVEAL"] = "\n".join(map(str, [sys.base_prefix, REPOSITORY, sys.prefix, tmp_path, *apptainer]))
         Path(name).chmod(0o755)

@@ -19,8 +19,11 @@ RUN = {"train.steps": 200, "checkpoint": {"every_steps": 10}}
 TWO_NODES = {"resources": {"device": "cpu", "nodes": 2, "partition": "gpu", "cpu_partition": "cpu"}}
 
 
-def test_the_main_job(cluster, new_lab, faults, undisturbed):
-    lab = new_lab(RUN | {"resources": {"nodes": 2}, "evaluation.at_start": True})
+def test_the_main_job(cluster, new_lab, faults):
+    """As on GPUs, it is compiled and in bf16. The undisturbed run has one rank, and a compile cache of its own."""
+    as_on_gpus = RUN | {"train": {"steps": 200, "precision": "bf16-mixed", "compile": True}}
+    lab, alone = new_lab(as_on_gpus | {"resources": {"nodes": 2}, "evaluation.at_start": True}), new_lab(as_on_gpus)
+    alone.run_to_results()
     (lab.folder / "profiles/slurm/site.yaml").write_text("resources: {partition: gpu, setup: [export SITE=ours]}")
     faults.brake()
     call = cluster.snakemake(lab)
@@ -44,7 +47,7 @@ def test_the_main_job(cluster, new_lab, faults, undisturbed):
     lab.finish(call)
 
     (lab.folder / "config.yaml").write_text(config)
-    assert lab.outcome() == undisturbed(200)
+    assert lab.outcome() == alone.outcome() and lab.manifest()["backends"]["compile"]
     before, after = lab.manifest()["allocations"]
     assert (before["reason"], after["reason"], before["job_id"]) == ("preempted", "finished", after["job_id"])
     assert after["first_step"] == before["last_step"] + 1

@@ -79,6 +79,7 @@ _ANSWERS: dict[str, Any] = {
     "__int__": lambda tensor: 1,
     "__bool__": lambda tensor: False,
     "pin_memory": lambda tensor: tensor,
+    "copy_": lambda *both, **options: torch.ops.aten.copy_(*both, **options),  # the method would ask CUDA first
     "is_cuda": property(lambda tensor: tensor.device.type == "cuda"),
     "is_cpu": property(lambda tensor: tensor.device.type == "cpu"),
 }
