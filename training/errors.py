@@ -1,6 +1,7 @@
 """The one exception that is shown to users without a traceback."""
 
 import sys
+import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -9,15 +10,37 @@ class UserError(Exception):
     """A mistake in the settings, the data or the set-up. The message names the key, file or line, and the fix."""
 
 
+# Many libraries pass the system's error on as mere text.
+_DISK_FULL = ("No space left on device", "Disk quota exceeded")
+
+
 @contextmanager
 def plain_errors() -> Iterator[None]:
-    """Around an entry point: a UserError or a missing permission ends the process with its message alone."""
+    """Around an entry point: what the user can mend ends the process with its message alone."""
     try:
         yield
-    except UserError as error:
-        sys.exit(f"samerun: error: {error}")
-    except PermissionError as error:
-        sys.exit(f"samerun: error: {denial(error)}")
+    except Exception as error:
+        if not (message := in_plain_words(error)):
+            raise
+        sys.exit(f"samerun: error: {message}")
+
+
+def in_plain_words(error: BaseException) -> str | None:
+    """None for a fault in the code, which deserves its traceback."""
+    if isinstance(error, UserError):
+        return str(error)
+    if is_disk_full(error):
+        place = f" for {name}" if (name := getattr(error, "filename", None)) else ""
+        return (
+            f"disk full: there is no room{place}. Nothing is lost. Free some, for instance with `samerun gc --delete`, "
+            "and run the same command again"
+        )
+    return denial(error) if isinstance(error, PermissionError) else None
+
+
+def is_disk_full(error: BaseException) -> bool:
+    details = "".join(traceback.format_exception(error))
+    return any(sign in details for sign in _DISK_FULL)
 
 
 def denial(error: PermissionError) -> str:

@@ -20,7 +20,7 @@ from logger_plugin import take_over_terminal
 from run_overview import print_outcome, put_on_board
 from targets import NO_SUCH_FILE, RunTarget, mark_current, mark_stale, require_run, run_targets
 
-from training.errors import UserError, denial, notify
+from training.errors import UserError, in_plain_words, notify
 from training.launch import jobs
 from training.launch.devices import settle_devices
 from training.launch.local_actions import MODEL_STAGES, LocalActions
@@ -267,21 +267,22 @@ class Session:
         if self._interrupted:
             self._stop_training()
             return
-        has_report = self._wants_report and (not self._failed or self._rescue_report())
+        folder = self._wants_report and (self._rescue_report() if self._failed else planner.results)
         if self._plan:
             print_outcome(self._plan, self._only)
-        if has_report and (report := planner.experiment.results / "report.html").exists():
+        if folder and (report := folder / "report.html").exists():
             print(f"Report: {report.absolute()}")
 
-    def _rescue_report(self) -> bool:
-        """One run's failure must not cost the others their report. Returns whether there is a current one."""
+    def _rescue_report(self) -> Path | None:
+        """One run's failure must not cost the others their report. Returns the folder that has a current one."""
         plan = self._plan
         if plan is None or not any(spec.job.attempts() for spec in plan.specs):
-            return False
+            return None
         reports = [self._planner.receipt(action) for action in plan.goals if action.stage == "report"]
-        if not (plan.is_final and all(receipt.exists() for receipt in reports)):
-            report_so_far(self._planner, [run.spec for run in plan.runs.values()])
-        return True
+        if plan.is_final and all(receipt.exists() for receipt in reports):
+            return self._planner.results
+        with _plain_exit():
+            return report_so_far(self._planner, [run.spec for run in plan.runs.values()])
 
     def _stop_training(self) -> None:
         signal.signal(signal.SIGINT, signal.SIG_DFL)
@@ -302,6 +303,8 @@ def _plain_exit() -> Iterator[None]:
     """Snakemake would wrap any exception from an input function, even SystemExit, in a traceback."""
     try:
         yield
-    except (UserError, PermissionError) as error:
-        notify(f"error: {denial(error) if isinstance(error, PermissionError) else error}")
+    except Exception as error:
+        if not (message := in_plain_words(error)):
+            raise
+        notify(f"error: {message}")
         os._exit(1)

@@ -6,7 +6,7 @@ from typing import Any
 
 from snakemake_interface_executor_plugins.executors.base import SubmittedJobInfo
 
-from training.errors import UserError, denial
+from training.errors import UserError, in_plain_words
 from training.launch.watcher import Awaited, Watcher
 from training.plan.actions import Action
 from training.plan.plan import Planner
@@ -48,6 +48,4 @@ def show_failure(action: Action, error: Exception) -> None:
 
 
 def _explain(error: Exception) -> str:
-    if isinstance(error, UserError):
-        return str(error)
-    return denial(error) if isinstance(error, PermissionError) else "".join(traceback.format_exception(error))
+    return in_plain_words(error) or "".join(traceback.format_exception(error))

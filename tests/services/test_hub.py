@@ -34,7 +34,7 @@ def hub(monkeypatch):
         # The client has read these from the environment already.
         for name, value in {"ENDPOINT": hub.url, "HF_HUB_DISABLE_XET": True, "HF_HUB_OFFLINE": False}.items():
             monkeypatch.setattr(constants, name, value)
-        monkeypatch.setattr("training.services.hub.FIRST_PAUSE_SECONDS", 0)
+        monkeypatch.setattr("training.hub_patience.FIRST_PAUSE_SECONDS", 0)
         yield hub
 
 

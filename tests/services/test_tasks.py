@@ -92,7 +92,10 @@ def test_scores_are_those_of_lm_eval_itself(saved, model, tasks, reference, tmp_
     expected = reference(saved, tasks, tmp_path)["results"]
     monkeypatch.setenv("LOCAL_RANK", "1")
     generators = torch.get_rng_state().tolist(), random.getstate()
-    scores = {(row["source"], row["metric"]): row["value"] for row in score_tasks(model, saved, tasks, batch_size=4)}
+    scores = {
+        (row["source"], row["metric"]): row["value"]
+        for row in score_tasks(model, AutoTokenizer.from_pretrained(saved), tasks, batch_size=4)
+    }
 
     measured = {("pick", "acc"), ("pick", "acc_norm"), ("guess", "acc"), ("guess", "perplexity")}
     assert set(scores) == measured | {(task, f"{metric}_stderr") for task, metric in measured}
@@ -114,7 +117,11 @@ def test_an_adapter_is_scored_like_the_merged_model(saved, model, tasks):
     tasks = tasks.model_copy(update={"names": ["guess"]})
 
     def perplexity(model):
-        return next(row["value"] for row in score_tasks(model, saved, tasks, 4) if row["metric"] == "perplexity")
+        return next(
+            row["value"]
+            for row in score_tasks(model, AutoTokenizer.from_pretrained(saved), tasks, 4)
+            if row["metric"] == "perplexity"
+        )
 
     base = perplexity(model)
     adapted = peft.get_peft_model(model, peft.LoraConfig(task_type="CAUSAL_LM", init_lora_weights=False))
@@ -141,7 +148,9 @@ def test_a_missing_folder_or_harness_is_named(tmp_path, monkeypatch):
 
 def test_samples_are_transformers_greedy_continuations(saved, model):
     prompts = ["red river", "often"]
-    samples = generate_samples(model, saved, Generation(prompts=prompts, max_new_tokens=12))
+    samples = generate_samples(
+        model, AutoTokenizer.from_pretrained(saved), Generation(prompts=prompts, max_new_tokens=12)
+    )
     assert model.training
     tokenizer = AutoTokenizer.from_pretrained(saved)
     for prompt, sample in zip(prompts, samples, strict=True):
@@ -197,7 +206,9 @@ def test_the_cache_reads_each_token_once_and_changes_no_sample(saved, kind):
 
     lengths = []
     model.register_forward_pre_hook(lambda _, inputs: lengths.append(inputs[0].shape[1]))
-    [sample] = generate_samples(model, saved, Generation(prompts=["red"], max_new_tokens=10), 16)
+    [sample] = generate_samples(
+        model, AutoTokenizer.from_pretrained(saved), Generation(prompts=["red"], max_new_tokens=10), 16
+    )
     assert sample["text"] == tokenizer.decode(ids[3:])
     assert expected_lengths is None or lengths == expected_lengths
 

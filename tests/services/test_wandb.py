@@ -157,7 +157,7 @@ def test_rows_that_the_server_rejects_are_kept(tmp_path, server):
 
 @pytest.mark.parametrize(
     ("client", "wait", "warning"),
-    [("raise ImportError", 60, "samerun[wandb]"), ("import signal; signal.pause()", 0.1, "sent later")],
+    [("raise ImportError", 60, "pip install wandb"), ("import signal; signal.pause()", 0.1, "sent later")],
     ids=["missing", "hanging"],
 )
 def test_a_broken_client_only_warns(tmp_path, monkeypatch, capfd, client, wait, warning):
@@ -243,3 +243,14 @@ def test_without_exact_a_step_is_settled_by_the_checkpoint_that_a_restart_would_
         Onlooker(spec, outbox, live_after=10).look()
     assert series(rows_in(outbox), "train/loss") == [(step, 3) for step in range(1, 11)]
     assert series(rows_in(outbox), "live/loss") == [(11, 2.5), (12, 2.5), (13, 2.5), (11, 2.25), (12, 2.25)]
+
+
+def test_a_run_that_was_deleted_is_logged_whole_under_a_new_id(server, finished_lab):
+    finished_lab.set({"tracking.wandb": {}})
+    finished_lab.run(("track",))
+    [first] = server.run_ids
+    server.delete_runs()
+    finished_lab.set({"data.test": ["held"]})
+    finished_lab.run(("check", "evaluate", "track"))
+    assert first not in server.run_ids and len(server.run_ids) == 1
+    assert [row["step"] for row in server.history if "train/loss" in row] == list(range(1, 13))

@@ -21,6 +21,7 @@ class WandbStandIn(LoopbackService):
         """Each state that the run has been in."""
         self.requests: list[tuple[str, bytes]] = []
         self.accepts_history = True
+        self.deleted: set[str] = set()
 
     @property
     def environment(self) -> dict[str, str]:
@@ -30,6 +31,10 @@ class WandbStandIn(LoopbackService):
         self.requests.append((path, body))
         if path == "/graphql":
             request = json.loads(body)
+            if "upsertBucket" in request["query"] and (name := request["variables"].get("name")) in self.deleted:
+                return 409, {
+                    "errors": [{"message": f"run {name} was previously created and deleted; try a new run id"}]
+                }
             return 200, {"data": self._query(request["query"], request.get("variables") or {})}
         if not path.endswith("/file_stream"):
             return (200 if path == "/upload" else 404), {}
@@ -47,6 +52,10 @@ class WandbStandIn(LoopbackService):
             rows = [json.loads(line) for line in chunk["content"]]
             self.history[chunk["offset"] : chunk["offset"] + len(rows)] = rows
         return 200, {"exitcode": None, "limits": {}}
+
+    def delete_runs(self):
+        self.deleted |= self.run_ids
+        self.run_ids, self.history = set(), []
 
     def _enter(self, state):
         self.states += [state] * (self.states[-1:] != [state])

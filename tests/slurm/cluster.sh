@@ -11,6 +11,7 @@ set -euo pipefail
 [[ $# == 2 ]] || { echo "usage: $0 up|down DIR" >&2; exit 2; }
 D=$(realpath -m "$2")
 export SLURM_CONF=$D/slurm.conf
+: "${FIRST_NODES:=Gres=gpu:2}" "${LAST_NODES:=Gres=gpu:2}"
 
 await() {
   local end=$((SECONDS + 60))
@@ -90,8 +91,8 @@ KillWait=${KILLWAIT:-10}
 ReturnToService=2
 GresTypes=gpu
 ${EXTRA_CONF:-}
-NodeName=n[1-2] NodeAddr=127.0.0.[11-12] Port=[7001-7002] CPUs=4 RealMemory=16000 ${FIRST_NODES:=Gres=gpu:2}
-NodeName=n[3-4] NodeAddr=127.0.0.[13-14] Port=[7003-7004] CPUs=4 RealMemory=16000 ${LAST_NODES:=Gres=gpu:2}
+NodeName=n[1-2] NodeAddr=127.0.0.[11-12] Port=[7001-7002] CPUs=4 RealMemory=16000 $FIRST_NODES
+NodeName=n[3-4] NodeAddr=127.0.0.[13-14] Port=[7003-7004] CPUs=4 RealMemory=16000 $LAST_NODES
 PartitionName=DEFAULT Nodes=n[1-4] MaxTime=INFINITE
 PartitionName=cpu Default=YES PreemptMode=OFF
 PartitionName=gpu GraceTime=${GRACE:-10}

@@ -1,4 +1,4 @@
-"""A partition with two models of GPU. They are Slurm's bookkeeping alone: the run asks for one, and trains on the CPU."""
+"""A partition with two models of GPU. Only Slurm knows of them: the run asks for one, and trains on the CPU."""
 
 import pytest
 

@@ -5,6 +5,8 @@ import shutil
 import tarfile
 import tempfile
 from argparse import Namespace
+from contextlib import suppress
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -39,15 +41,26 @@ def main(arguments: Namespace) -> None:
     if not plan.is_final or any(action.stage == "publish" for action in plan.actions):
         raise UserError("the results are not those of these settings; run snakemake first")
     output = arguments.output or planner.experiment.results / "bundle.tar.gz"
+    if output.exists() and not _is_bundle(output):
+        raise UserError(f"--output: {output} exists already and is no bundle; nothing was changed")
     with tempfile.TemporaryDirectory() as name:
         _fill(Path(name), planner)
         draft = aside(output)
         output.parent.mkdir(parents=True, exist_ok=True)
         with tarfile.open(draft, "w:gz") as archive:
             for path in sorted(Path(name).iterdir()):
-                archive.add(path, path.name)
+                archive.add(
+                    path, path.name, filter=lambda member: member.replace(uid=0, gid=0, uname="", gname="", deep=False)
+                )
         draft.replace(output)
     print(output)
+
+
+def _is_bundle(path: Path) -> bool:
+    with suppress(OSError, EOFError, tarfile.TarError), tarfile.open(path, "r:gz") as archive:
+        first = [member.name for member in islice(archive, 2)]  # enough to pass over a user's archive of any size
+        return first == ["README.md", "analysis"] and {"data.sha256", EXPECTED} <= set(archive.getnames())
+    return False
 
 
 def _fill(folder: Path, planner: Planner) -> None:
@@ -60,15 +73,15 @@ def _fill(folder: Path, planner: Planner) -> None:
     copy_profiles(folder)
     (folder / "profiles/slurm/site.yaml").write_text("resources: {}\n")
 
-    configs = {}
+    configs: dict[str, dict[str, Any]] = {}
     for run in planner.experiment.runs:
         (folder / EXPECTED / run).mkdir(parents=True)
         for file in filter(Path.exists, (planner.results / "runs" / run / name for name in RUN_FILES)):
             shutil.copyfile(file, folder / EXPECTED / run / file.name)
         configs[run] = with_picks(read_json(folder / EXPECTED / run / "manifest.json")) | {"store": "store"}
-        # The site's own affairs, and accounts that the reader must not write to.
-        resources = {key: configs[run]["resources"][key] for key in ("device", "nodes", "devices_per_node")}
-        configs[run] |= {"resources": resources, "tracking": {}, "upload": None}
+        configs[run]["resources"] = {
+            key: configs[run]["resources"][key] for key in ("device", "nodes", "devices_per_node")
+        }
     write_text(folder / "config.yaml", yaml.safe_dump(_one_file(configs), sort_keys=False, allow_unicode=True))
 
     inputs = Inputs(planner.experiment, planner.store)

@@ -5,6 +5,7 @@ from pathlib import Path
 
 from training.cli.common import chosen_names, chosen_specs, open_planner
 from training.errors import UserError
+from training.run.adapter_base import point_to_own_base
 from training.run.inventory import Inventory
 from training.run.kept import kept_checkpoint
 from training.store.entries import committing
@@ -32,6 +33,7 @@ def main(arguments: Namespace) -> None:
     try:
         with committing(folder.resolve(), sealed=False) as draft:
             write_export(spec, checkpoint, draft, merge=merge, averaged=averaged)
+        point_to_own_base(folder)
     except OSError as error:
         raise UserError(f"{folder}: {error.strerror or error}") from None
     print(f"Wrote {'the averaged weights of ' * averaged}step {checkpoint.step} of run {spec.name} to {folder}")

@@ -6,6 +6,7 @@ from pathlib import Path
 from training.cli.common import chosen_specs, open_planner
 from training.errors import UserError
 from training.settings.experiment import load_experiment
+from training.store.files import names_in
 from training.without_snakemake import report_so_far
 
 RESULTS = Path("results")
@@ -18,8 +19,7 @@ def main(arguments: Namespace) -> None:
         raise UserError("--output is for a comparison, such as `samerun report A B --output DIR`")
     else:
         planner = open_planner(arguments)
-        report_so_far(planner, chosen_specs(planner, []))
-        folder = planner.results
+        folder = report_so_far(planner, chosen_specs(planner, []))
     print(f"Report: {folder / 'report.html'}")
 
 
@@ -34,14 +34,19 @@ def _compare(arguments: Namespace) -> Path:
         raise UserError(f"{' and '.join(arguments.experiments)} name the same experiment twice")
     names = [folder.resolve().name for folder in folders]
     output = arguments.output or RESULTS / "-vs-".join(names)[:200]
-    if (output / "experiment.json").exists() or output.is_file():
-        raise UserError(f"{output} is taken by an experiment or a file; choose another folder with --output")
+    if output.is_file() or not (names_in(output) == [] or _holds_only_a_comparison(output)):
+        raise UserError(f"{output} is taken by an experiment or by other files; choose another folder with --output")
     labels = names if len(set(names)) == len(names) else map(str, folders)
 
     from training.results.figures import write_comparison  # late: a mistake should not wait for pandas
 
     write_comparison(dict(zip(labels, folders, strict=True)), output)
     return output
+
+
+def _holds_only_a_comparison(folder: Path) -> bool:
+    has_no_more = set(names_in(folder)) <= {"report.html", "summary.csv", "plots"}
+    return has_no_more and (folder / "report.html").is_file() and b"samerun" in (folder / "report.html").read_bytes()
 
 
 def _results_folder(word: str) -> Path:

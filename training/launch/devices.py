@@ -9,6 +9,7 @@ from pathlib import Path
 from training.devices.catalog import find_gpu
 from training.devices.local import local_gpus
 from training.errors import UserError
+from training.launch.private import without_secrets
 from training.launch.slurm.partitions import NoAnswer, nodes_for
 from training.settings.experiment import Experiment
 from training.settings.resources import Resources
@@ -17,7 +18,7 @@ from training.settings.resources import Resources
 def settle_devices(experiment: Experiment, launcher: str, *, own_torch: bool = True, strict: bool = True) -> Experiment:
     """`own_torch` is false if jobs get their torch elsewhere. Without `strict`, devices that are not here pass."""
     runs = {
-        name: run.model_copy(update={"resources": _settle(run.resources, launcher, own_torch, strict)})
+        name: run.model_copy(update={"resources": without_secrets(_settle(run.resources, launcher, own_torch, strict))})
         for name, run in experiment.runs.items()
     }
     return dataclasses.replace(experiment, runs=runs)

@@ -15,6 +15,7 @@ from training.run.sizes import require_enough_micro_batches
 from training.run.spec import RunSpec
 from training.settings.run import Settings
 from training.store.attempts import Job
+from training.store.own import LINEAGES
 from training.store.store import Store
 from training.trainer.watch import START_UP_SECONDS
 
@@ -94,7 +95,7 @@ def running_spec(job: Job, store: Store) -> RunSpec | None:
 
 
 def live_jobs(store: Store) -> Iterator[Job]:
-    return filter(is_alive, map(Job, sorted(store.root.glob("runs/*/*/jobs/*"))))
+    return filter(is_alive, map(Job, sorted(store.root.glob(f"{LINEAGES}/jobs/*"))))
 
 
 def own_live_jobs(store: Store, experiment: str | None, results: Path) -> Iterator[Job]:

@@ -6,6 +6,7 @@ from typing import Any
 from training.run.spec import RunSpec
 from training.store.attempts import Attempt
 from training.store.files import write_text
+from training.trainer.diagnosis import has_no_room, no_room
 
 FINAL_REASONS = ("finished", "diverged", "stopped")
 # These come back at once, so only an attempt that got somewhere earns another.
@@ -17,8 +18,9 @@ NOTICES_PER_FAULT = 10
 
 def conclude(spec: RunSpec, attempt: Attempt, interruption: str | None = None) -> bool:
     """Records why the attempt ended, and returns whether to restart. `interruption` is what the scheduler knows."""
+    without_a_word: dict[str, Any] = {"reason": "disk full", "message": no_room(spec)} if has_no_room(spec) else {}
     attempt.fence()
-    reason, fault = attempt.note("ending").get("reason"), attempt.first_fault()
+    reason, fault = attempt.note("ending").get("reason"), attempt.first_fault() or without_a_word
     if reason in ("warned", "terminated"):
         reason = interruption or "preempted"
     elif reason is None:

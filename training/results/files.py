@@ -6,9 +6,11 @@ from pathlib import Path
 
 from training.errors import UserError, notify
 from training.fingerprint import fingerprint
+from training.results.last_copies import rescue_last_copy, would_replace_more
 from training.results.manifest import FORMAT, build_manifest
 from training.results.restore import restore
 from training.results.status import run_status
+from training.run.adapter_base import point_to_own_base
 from training.run.inventory import Inventory
 from training.run.shortfalls import remarks, shortfalls
 from training.run.spec import EXPORT_SUMMARY, RunSpec
@@ -17,26 +19,36 @@ from training.store.entries import SEAL, committing, discard_damaged_files, is_w
 from training.store.files import names_in, read_checked_json, remove, write_json, write_text
 
 ALONE = ".published-alone.json"
+IN_PROGRESS = "in-progress"
 
 
 def publish_planned(runs: list[Path], swept: list[str]) -> None:
     publish([RunSpec.read(run) for run in runs], swept)
 
 
-def publish(specs: list[RunSpec], swept: list[str]) -> None:
-    """Writes what is known so far, so it also serves runs in progress."""
+def publish(specs: list[RunSpec], swept: list[str]) -> Path:
+    """Writes what is known so far, and returns into which folder. Runs in progress never replace finished ones."""
     results, names = specs[0].results, [spec.name for spec in specs]
     restore(specs)  # the files that are about to be written over may be the last copy of something
+    runs = [Inventory(spec) for spec in specs]
+    index = {"format": FORMAT, "name": results.name, "runs": names, "swept": swept, "contents": contents(runs)}
+    index["store"] = specs[0].settings.store  # not in the manifests, which get passed on
+    if any(map(would_replace_more, runs)):
+        for run in runs:
+            _publish_run(run, results / IN_PROGRESS / "runs" / run.spec.name, with_model=False)
+        write_json(results / IN_PROGRESS / "experiment.json", index)
+        return results / IN_PROGRESS
     forget_receipts(results, "publish", "plots", "report")
     before = {*(read_checked_json(results / "experiment.json") or {}).get("runs", []), *published_alone(results)}
     for name in before - set(names):
+        rescue_last_copy(results / "runs" / name, specs[0].store)
         remove(results / "runs" / name)
     (results / ALONE).unlink(missing_ok=True)
-    runs = [Inventory(spec) for spec in specs]
     for run in runs:
         _publish_run(run, results / "runs" / run.spec.name)
-    index = {"format": FORMAT, "name": results.name, "runs": names, "swept": swept, "contents": contents(runs)}
     write_json(results / "experiment.json", index)
+    remove(results / IN_PROGRESS)
+    return results
 
 
 def publish_alone(run: Path, key: str, for_model: bool) -> None:
@@ -44,9 +56,10 @@ def publish_alone(run: Path, key: str, for_model: bool) -> None:
     spec = RunSpec.read(run)
     restore([spec])
     stored, others = Inventory(spec), published_alone(spec.results)
-    write_json(spec.results / ALONE, {"runs": others | {spec.name: None}})
-    _publish_run(stored, spec.results / "runs" / spec.name)
-    write_json(spec.results / ALONE, {"runs": others | {spec.name: [key, contents([stored])]}})
+    if not would_replace_more(stored):
+        write_json(spec.results / ALONE, {"runs": others | {spec.name: None}})
+        _publish_run(stored, spec.results / "runs" / spec.name)
+        write_json(spec.results / ALONE, {"runs": others | {spec.name: [key, contents([stored])]}})
     if for_model and not stored.is_exported:
         status = run_status(stored)
         raise UserError(f"run {spec.name} has no model, since its state is `{status['state']}`. {status['message']}")
@@ -90,9 +103,13 @@ def forget_receipts(results: Path, *stages: str) -> None:
             receipt.unlink(missing_ok=True)
 
 
-def _publish_run(run: Inventory, folder: Path) -> None:
+def _publish_run(run: Inventory, folder: Path, *, with_model: bool = True) -> None:
     spec = run.spec
     spec.trajectory.settle()
+    if not run.is_exported:
+        rescue_last_copy(folder, spec.store)
+    # First, since it is what a full disk refuses. The folder is then still the earlier run's.
+    _publish_model(run.export if run.is_exported and with_model else None, folder / "model")
     (folder / "manifest.json").unlink(missing_ok=True)  # it says what the other files are of
     for name, text in result_tables(run).items():
         if text:
@@ -103,7 +120,6 @@ def _publish_run(run: Inventory, folder: Path) -> None:
     if samples := text_samples(run):
         write_json(folder / "samples.json", samples)
     _mirror(spec.job.folder / "monitor", folder / "monitor")
-    _publish_model(run.export if run.is_exported else None, folder / "model")
     logs = folder / "logs"
     logs.unlink(missing_ok=True)
     if (spec.job.folder / "attempts").exists():
@@ -123,6 +139,7 @@ def _publish_model(export: Path | None, target: Path) -> None:
         raise UserError(f"{export / damaged[0]} is damaged; the same command exports it again")
     _mirror(export, target)
     if export:
+        point_to_own_base(target)
         os.utime(target)  # the export may be older than what a user's rule has made of another model
 
 
@@ -133,7 +150,9 @@ def _is_copy_of(export: Path | None, target: Path) -> bool:
 
 
 def _mirror(source: Path | None, target: Path) -> None:
-    remove(target)
-    if source and source.exists():
-        with committing(target, sealed=False) as draft:
-            shutil.copytree(source, draft, dirs_exist_ok=True)
+    if not (source and source.exists()):
+        remove(target)
+        return
+    with committing(target, sealed=False) as draft:
+        shutil.copytree(source, draft, dirs_exist_ok=True)
+        remove(target)  # only once its successor is all there

@@ -29,7 +29,8 @@ def build_manifest(run: Inventory) -> dict[str, Any]:
             warnings.append(f"The {key} changed while this run trained.")
     return {
         "format": FORMAT,
-        **{key: status[key] for key in ("run", "state", "step", "steps", "message")},
+        **{key: status[key] for key in ("run", "state", "step", "steps")},
+        "message": status["message"] and _without_places(status["message"], spec),
         "config": _config_with_commits(spec),
         "weights_digest": export.get("weights_digest"),
         "exported_step": export.get("step"),
@@ -37,7 +38,8 @@ def build_manifest(run: Inventory) -> dict[str, Any]:
         "git": setup.get("git", spec.provenance["git"]),
         "determinism": spec.engine.determinism,
         **{key: setup.get(key, {}) for key in ("packages", "hardware", "backends")},
-        **{key: setup.get(key) for key in ("parameters", "flops_per_token")},
+        "parameters": setup.get("parameters"),
+        "flops_per_token": (check["model"] if check and setup else setup).get("flops_per_token"),
         "non_embedding_parameters": check and check["model"].get("non_embedding_parameters"),
         "allocations": [_allocation(spec, attempt, kept, status["state"]) for attempt, kept in attempts.items()],
         "rollbacks": [
@@ -51,6 +53,7 @@ def build_manifest(run: Inventory) -> dict[str, Any]:
             for (step, split), evaluation in run.evaluations.items()
             if evaluation.earlier_code
         ],
+        "incomplete_evaluations": run.gaps,
         "stored_as": {
             "checkpoint": head and "/".join(head.folder.parts[-4:]),
             "evaluations": spec.evaluation_keys,
@@ -67,6 +70,10 @@ def disk_bytes(spec: RunSpec, check: dict[str, Any]) -> int:
     return (
         check["token_bytes"] + whole * model["checkpoint_bytes"] + (checkpoint.keep_best + 3) * model["weights_bytes"]
     )
+
+
+def _without_places(message: str, spec: RunSpec) -> str:
+    return message.replace(str(spec.store), "STORE").replace(str(spec.results.parents[1]), ".")
 
 
 def _config_with_commits(spec: RunSpec) -> dict[str, Any]:

@@ -39,7 +39,9 @@ class PublishedRun:
         if not checkpoint:
             return {}, {}
         experiment_folder = self.folder.absolute().joinpath(*[".."] * 4)  # above results/NAME/runs/RUN
-        lineage = experiment_folder / Path(self.settings["store"]).expanduser() / "runs" / Path(checkpoint).parents[1]
+        index = read_checked_json(self.folder.parents[1] / "experiment.json") or {}
+        store = index.get("store") or self.manifest["config"].get("store", "store")
+        lineage = experiment_folder / Path(store).expanduser() / "runs" / Path(checkpoint).parents[1]
         return read_checked_json(lineage / "code.json") or {}, read_checked_json(lineage / "source.json") or {}
 
     def steps(self) -> Iterator[tuple[int, Row]]:

@@ -18,6 +18,7 @@ from training.settings.evaluation import Evaluation
 from training.store.checkpoints import COLUMNS, format_table, parse_rows
 from training.store.entries import SEAL, committing, discard_damaged_files, is_whole
 from training.store.files import read_checked_json, read_json, write_checked_json, write_text
+from training.store.ranking import METHOD, overall
 
 Repair = tuple[Path, Callable[[], None]]
 
@@ -84,8 +85,11 @@ def _evaluations(run: Inventory, folder: Path, manifest: dict[str, Any]) -> Iter
         known = [each.get(split) for each in (spec.evaluation_keys, *spec.earlier_evaluation_keys.values())]
         code, results, rows = earlier.get((step, split)), run.results_at(step), published.get((step, split))
         key = spec.earlier_evaluation_keys.get(code, {}).get(split) if code else keys.get(split)
-        if rows and results and key and keys.get(split) in known:
-            content = {"loss": _overall_loss(rows), "rows": rows}
+        is_whole_one = [step, split] not in manifest.get("incomplete_evaluations", [])
+        if rows and results and key and keys.get(split) in known and is_whole_one:
+            content = {"loss": overall({"rows": rows}), "rows": rows} | (
+                METHOD if "incomplete_evaluations" in manifest else {}
+            )
             samples = read_json(folder / "samples.json", []) if split == "validation" else []
             content["samples"] = [sample for sample in samples if sample.pop("step") == step]
             yield results / f"{key}.json", partial(write_checked_json, results / f"{key}.json", content)
@@ -100,12 +104,6 @@ def _released_keys(manifest: dict[str, Any], spec: RunSpec) -> dict:
     )
     same_data = manifest["fingerprints"]["data"] == spec.provenance["fingerprints"]["data"]
     return spec.evaluation_keys if same_settings and same_data else {}
-
-
-def _overall_loss(rows: list[dict[str, Any]]) -> float | None:
-    tokens = {row["source"]: row["value"] for row in rows if row["metric"] == "tokens"}
-    total = sum(row["value"] * tokens[row["source"]] for row in rows if row["metric"] == "loss")
-    return total / sum(tokens.values()) if tokens and total < float("inf") else None
 
 
 def _copy_model(model: Path, export: Path) -> None:

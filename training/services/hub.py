@@ -1,5 +1,6 @@
 """Uploads an exported model to the Hugging Face Hub."""
 
+import json
 import time
 from fnmatch import fnmatch
 from pathlib import Path
@@ -8,12 +9,14 @@ from typing import Any
 from huggingface_hub import CommitOperation, CommitOperationAdd, CommitOperationDelete, HfApi, get_token
 
 from training.errors import UserError, notify
+from training.hub_patience import LONGEST_WAIT_SECONDS, is_temporary, pause_after, status_of
+from training.run.adapter_base import ADAPTER_CONFIG, BASE_KEY, OWN_BASE
 from training.services.model_card import model_card
 from training.settings.services import Upload
+from training.store.files import read_json
 
 # What an earlier model may have left and a loader would pick up. Other files, such as a licence, are the owner's.
 MODEL_FILES = ("*.safetensors", "*.bin", "*.json", "*.jinja", "*.model", "*.tiktoken", "merges.txt", "vocab.txt")
-FIRST_PAUSE_SECONDS = 2
 
 
 def upload_model(settings: Upload, folder: Path, manifest: dict[str, Any], *, step: int, final: bool) -> None:
@@ -24,7 +27,12 @@ def upload_model(settings: Upload, folder: Path, manifest: dict[str, Any], *, st
     }
     if not files:
         raise UserError(f"upload: there is no model in {folder}")
-    files["README.md"] = model_card(manifest, repo, step, final=final, adapter="adapter_config.json" in files).encode()
+    if adapter := read_json(folder / ADAPTER_CONFIG):
+        base = Path(adapter[BASE_KEY]).expanduser()  # a path tells nothing to others but who you are
+        named = {BASE_KEY: base.name} if base.is_absolute() or base.exists() else {}
+        files[ADAPTER_CONFIG] = json.dumps(adapter | named, indent=2).encode()
+    kind = {"adapter": bool(adapter), "own_base": (folder / OWN_BASE).is_dir()}
+    files["README.md"] = model_card(manifest, repo, step, final=final, **kind).encode()
     revisions = [f"step-{step}"] * (not final or settings.checkpoints == "all") + ["main"] * final
     failures = 0
     while revisions:
@@ -54,16 +62,15 @@ def _commit(repo: str, revision: str, files: dict[str, Path | bytes], message: s
 def _pause_or_give_up(error: Exception, repo: str, failures: int, retries: int) -> None:
     # `from None` and the replacement: an error may quote the request, with the token in it.
     reason = " ".join(str(error).replace(get_token() or "\0", "***").split()) or type(error).__name__
-    status = getattr(getattr(error, "response", None), "status_code", 0)
-    if 400 <= status < 500 and status not in (408, 409, 412, 429):
+    if (status := status_of(error)) and not is_temporary(status):
         raise UserError(
             f"upload.repo: the Hub refused the upload to {repo} ({reason}). "
             "Check the name, and that HF_TOKEN or `hf auth login` gives write access to it."
         ) from None
-    if failures > retries:
+    if failures > retries or (pause := pause_after(error, failures)) > LONGEST_WAIT_SECONDS:
         raise UserError(
             f"upload: {repo} was not uploaded in {failures} attempt(s) ({reason}). "
             "Run the same command again: only the upload is repeated."
         ) from None
-    notify(f"warning: the upload to {repo} failed and is repeated ({reason})")
-    time.sleep(min(FIRST_PAUSE_SECONDS * 2 ** (failures - 1), 60))
+    notify(f"the upload to {repo} failed and is repeated in {pause:.0f} s ({reason})")
+    time.sleep(pause)

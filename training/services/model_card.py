@@ -19,9 +19,7 @@ CARD = """\
 {kind}, after {step:,} steps of training with samerun.
 
 ```python
-from {library} import {loader}
-
-model = {loader}.from_pretrained("{repo}", revision="{revision}")
+{loading}
 ```
 
 ## Training
@@ -32,9 +30,21 @@ model = {loader}.from_pretrained("{repo}", revision="{revision}")
 
 {provenance}
 """
+LOADING = """\
+from {library} import {loader}
+
+model = {loader}.from_pretrained("{repo}", revision="{revision}")"""
+LOADING_WITH_BASE = """\
+from peft import PeftModel
+from transformers import AutoModelForCausalLM
+
+base = AutoModelForCausalLM.from_pretrained("{repo}", revision="{revision}", subfolder="base")
+model = PeftModel.from_pretrained(base, "{repo}", revision="{revision}")"""
 
 
-def model_card(manifest: dict[str, Any], repo: str, step: int, *, final: bool, adapter: bool) -> str:
+def model_card(
+    manifest: dict[str, Any], repo: str, step: int, *, final: bool, adapter: bool, own_base: bool = False
+) -> str:
     config = manifest["config"]
     library = "peft" if adapter else "transformers"
     metadata = {"library_name": library, "pipeline_tag": "text-generation", "tags": ["samerun"]}
@@ -54,10 +64,12 @@ def model_card(manifest: dict[str, Any], repo: str, step: int, *, final: bool, a
         title=re.sub(r"[^A-Za-z0-9 ,.=-]", lambda match: f"&#{ord(match[0])};", manifest["run"]),
         kind=("The final " if final else "A checkpoint of the ") + ("adapter" if adapter else "model"),
         step=step,
-        library=library,
-        loader="AutoPeftModelForCausalLM" if adapter else "AutoModelForCausalLM",
-        repo=repo,
-        revision="main" if final else f"step-{step}",
+        loading=(LOADING_WITH_BASE if own_base else LOADING).format(
+            library=library,
+            loader="AutoPeftModelForCausalLM" if adapter else "AutoModelForCausalLM",
+            repo=repo,
+            revision="main" if final else f"step-{step}",
+        ),
         training=_code_block(training),
         provenance=_code_block(provenance),
     )
@@ -67,5 +79,6 @@ def _code_block(values: dict[str, Any]) -> str:
     """Fenced by more backticks than the text holds, so that it stays text."""
     known = {key: value for key, value in values.items() if value not in (None, {}, [])}
     text = yaml.safe_dump(known, sort_keys=False, allow_unicode=True)
+    text = re.sub(r"(?<=\s)[/~]\S*/(?=[^/\s]+\.py\b)", "", text)  # of the user's own code, only the file's name
     fence = "`" * max([3, *(len(ticks) + 1 for ticks in re.findall("`+", text))])
     return f"{fence}yaml\n{text}{fence}"

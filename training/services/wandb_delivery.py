@@ -17,8 +17,9 @@ from filelock import FileLock
 
 from training.errors import notify
 from training.store.files import flush, read_json
-from training.tracking.outbox import Outbox, Row
+from training.tracking.outbox import DELETED, Outbox, Row
 
+ID_IS_USED_UP = "previously created and deleted"
 CLIENT_SETTINGS = {
     "console": "off",
     "symlink": False,
@@ -83,7 +84,14 @@ def open_session(folder: Path, arguments: dict[str, Any], **settings: Any) -> It
     draft = folder / "draft"
     shutil.rmtree(draft, ignore_errors=True)
     draft.mkdir()
-    run = _client().init(**arguments, dir=draft, resume="allow", settings=CLIENT_SETTINGS | settings)
+    try:
+        run = _client().init(**arguments, dir=draft, resume="allow", settings=CLIENT_SETTINGS | settings)
+    except Exception as error:
+        # The client may take the refusal for a passing fault, and time out. Then only its log has the reason.
+        logs = (log.read_text(errors="replace") for log in draft.rglob("debug*.log"))
+        if any(ID_IS_USED_UP in text for text in (str(error), *logs)):
+            (folder / DELETED).touch()
+        raise
     session = Session(run, Outbox(folder))
     try:
         if arguments["mode"] == "online":
@@ -128,7 +136,7 @@ def _client() -> Any:
     try:
         import wandb
     except ImportError:
-        raise RuntimeError("W&B's client is not installed: pip install 'samerun[wandb]'") from None
+        raise RuntimeError("W&B's client is not installed: pip install wandb") from None
     return wandb
 
 
@@ -145,7 +153,8 @@ def main(folder: Path) -> None:
     except KeyboardInterrupt:
         sys.exit(1)
     except Exception as error:
-        warn(error)
+        if not (folder / DELETED).exists():
+            warn(error)
         sys.exit(1)
 
 

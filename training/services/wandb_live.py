@@ -14,6 +14,7 @@ from training.run.spec import RunSpec
 from training.services.wandb_delivery import Session, deliver, only_sender, open_session, warn
 from training.store.attempts import Attempt
 from training.tracking.following import INTERRUPTIONS, SPEC_FILE
+from training.tracking.outbox import DELETED
 from training.tracking.rows import Onlooker, open_log
 
 LOOK_SECONDS = 2
@@ -27,8 +28,11 @@ class Follower:
     def __init__(self, attempt: Attempt, trainer: int) -> None:
         self._attempt, self._trainer = attempt, trainer
         self._spec = RunSpec.read(attempt.staging / SPEC_FILE)
+        self._open()
+
+    def _open(self) -> None:
         self._log = open_log(self._spec)
-        live_after = attempt.note("start")["step"] if self._log.mode == "online" else None
+        live_after = self._attempt.note("start")["step"] if self._log.mode == "online" else None
         self._onlooker = Onlooker(self._spec, self._log.outbox, live_after)
 
     def follow(self) -> None:
@@ -36,6 +40,9 @@ class Follower:
             try:
                 return self._follow_online() if self._log.mode == "online" else self._follow_offline()
             except Exception as error:  # The client and its HTTP library share no base class.
+                if (self._log.folder / DELETED).exists():
+                    self._open()
+                    continue
                 warn(error)
                 if not self._goes_on_for(RETRY_SECONDS):
                     return None

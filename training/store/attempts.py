@@ -1,5 +1,6 @@
 """The job that trains a run, and its attempts: one for each time that its processes were started."""
 
+import os
 import shutil
 import time
 from dataclasses import dataclass
@@ -9,6 +10,8 @@ from typing import Any
 from training.store.checkpoints import Checkpoint
 from training.store.files import ASIDE_PREFIX, aside, names_in, read_checked_json, write_json
 from training.store.trajectory import Trajectory
+
+RESERVE_BYTES = 1 << 18
 
 
 @dataclass(frozen=True)
@@ -30,6 +33,7 @@ class Attempt:
 
     def fence(self) -> None:
         """Puts a file in the staging folder's place, after which an orphaned rank can neither write nor commit."""
+        self.release_room()
         while not self.staging.is_file():
             try:
                 self.staging.rename(aside(self.staging))
@@ -42,6 +46,13 @@ class Attempt:
         for leftover in self.folder.glob(f"{ASIDE_PREFIX}*"):
             shutil.rmtree(leftover, ignore_errors=True)
 
+    def reserve_room(self) -> None:
+        (self.folder / "reserve").write_bytes(os.urandom(RESERVE_BYTES))  # zeros might be compressed away
+
+    def release_room(self) -> None:
+        """So that even a full disk takes the notes that say so."""
+        (self.folder / "reserve").unlink(missing_ok=True)
+
     def log(self, rank: int = 0) -> Path:
         return self.folder / f"rank-{rank}.log"
 
@@ -53,6 +64,7 @@ class Attempt:
         write_json(self.folder / f"{name}.json", values)
 
     def report_fault(self, rank: int, reason: str, message: str) -> None:
+        self.release_room()
         self.write_note(f"fault-{rank}", reason=reason, message=message, rank=rank, time=time.time())
 
     def first_fault(self) -> dict[str, Any]:
@@ -108,6 +120,7 @@ class Job:
         attempt = Attempt(self.folder / "attempts" / f"{number:05d}")
         attempt.folder.mkdir(parents=True)
         attempt.staging.mkdir()
+        attempt.reserve_room()
         token = self.submission.get("token")
         attempt.write_note("start", job_id=job_id, ranks=ranks, step=step, started=time.time(), token=token)
         return attempt

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
+from training.store import own
 from training.store.checkpoints import COLUMNS, PARTS, Checkpoint, lineage_checkpoints
 from training.store.entries import damaged_files, discard_damaged_files
 from training.store.files import read_checked_json
@@ -26,17 +27,17 @@ def find_damage(store: Store, *, deep: bool) -> Iterator[Damage]:
     for entry in all_entries(store.root):
         if files := discard_damaged_files(entry) if deep else damaged_files(entry):
             yield Damage(entry, files, REMADE)
-    for lineage in sorted(store.root.glob("runs/*/*/")):
+    for lineage in own.written(store.root, "runs"):
         checkpoints = lineage_checkpoints(lineage)
         parents = {link.parent for checkpoint in checkpoints if (link := checkpoint.link) and link.parent}
         for checkpoint in [*checkpoints, *(parent for parent in parents if not parent.folder.exists())]:
             if files := _damaged_files(checkpoint, deep=deep):
                 yield Damage(checkpoint.folder, files, RETRAINED)
     for pattern, way_on in {
-        "runs/*/*/results/*/[!.]*.json": RETRAINED,
-        "runs/*/*/refs/[!.]*.json": "Its run takes the furthest checkpoint on its way, and writes it again.",
-        "runs/*/*/claims/[!.]*.json": REWRITTEN,
-        "experiments/[!.]*.json": REWRITTEN,
+        f"{own.LINEAGES}/results/*/[!.]*.json": RETRAINED,
+        f"{own.LINEAGES}/refs/[!.]*.json": "Its run takes the furthest checkpoint on its way, and writes it again.",
+        f"{own.LINEAGES}/claims/[!.]*.json": REWRITTEN,
+        f"experiments/{own.KEY}*.json": REWRITTEN,
     }.items():
         for file in sorted(store.root.glob(pattern)):
             if read_checked_json(file) is None and file.exists():

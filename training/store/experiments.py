@@ -7,7 +7,8 @@ from pathlib import Path
 from pydantic import BaseModel, ValidationError
 
 from training.fingerprint import fingerprint
-from training.store.files import DamagedFile, names_in, read_checked_json, write_checked_json, write_json
+from training.store.files import DamagedFile, read_checked_json, write_checked_json, write_json
+from training.store.own import registrations
 from training.store.store import Store
 
 ID_FILE = ".experiment-id.json"
@@ -84,7 +85,7 @@ class Membership:
 
 
 def registration_files(store: Store) -> list[Path]:
-    return [store.root / "experiments" / name for name in names_in(store.root / "experiments")]
+    return registrations(store.root)
 
 
 def _read_if_sound(file: Path) -> Registration | None:

@@ -10,19 +10,22 @@ from contextlib import suppress
 from pathlib import Path
 
 from training.fingerprint import fingerprint
+from training.store import own
 from training.store.entries import SEAL, seal
 from training.store.files import DamagedFile, read_checked_json, write_json, write_text
 from training.store.retention import read_claims
 
-ENTRIES = ("downloads/*/*", "tokenizers/*/*", "tokens/*/*", "checks/*/*", "code/*", "runs/*/*/results/*/*")
+KINDS = ("downloads", "tokenizers", "tokens", "checks", "code")
 
 
 def migrate(root: Path) -> None:
+    if not (own.registrations(root) or own.written(root, "plans") or own.written(root, "runs")):
+        return  # nothing here is samerun's yet
     for entry in all_entries(root):
         if not (entry / SEAL).exists() and looks_whole(entry):
             seal(entry, checksums=False)  # reading a corpus of terabytes would take hours
     _recover_registrations(root)
-    for lineage in root.glob("runs/*/*/"):
+    for lineage in own.written(root, "runs"):
         with suppress(DamagedFile):
             for claim in read_claims(lineage).values():
                 claim.trajectory.settle()
@@ -30,8 +33,8 @@ def migrate(root: Path) -> None:
 
 def all_entries(root: Path) -> list[Path]:
     """Without drafts and unfinished downloads."""
-    found = (entry for pattern in ENTRIES for entry in sorted(root.glob(f"{pattern}/")))
-    return [entry for entry in found if not entry.name.startswith(".") and entry.suffix != ".partial"]
+    exports = sorted(root.glob(f"{own.LINEAGES}/results/*/[!.]*/"))
+    return [*(entry for kind in KINDS for entry in own.named_like(root, kind)), *exports]
 
 
 def looks_whole(entry: Path) -> bool:
@@ -58,8 +61,8 @@ def looks_whole(entry: Path) -> bool:
 
 def _recover_registrations(root: Path) -> None:
     """Folders that link to one store and use the same `name` had one registration. Their plans tell them apart."""
-    known = {(read_checked_json(file) or {}).get("results") for file in root.glob("experiments/*.json")}
-    for plan in sorted(root.glob("plans/*/runs/"), key=lambda folder: -folder.stat().st_mtime_ns):
+    known = {(read_checked_json(file) or {}).get("results") for file in own.registrations(root)}
+    for plan in sorted(root.glob(f"plans/{own.KEY}/runs/"), key=lambda folder: -folder.stat().st_mtime_ns):
         files = {file: spec for file in sorted(plan.glob("[!.]*.json")) if (spec := read_checked_json(file))}
         results = next((spec["results"] for spec in files.values() if "experiment" not in spec), None)
         if results is None or results in known:

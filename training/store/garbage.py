@@ -4,29 +4,25 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 
+from training.store import own
 from training.store.attempts import Attempt, Job
 from training.store.chains import Chain
 from training.store.checkpoints import Checkpoint, lineage_checkpoints
-from training.store.files import ASIDE_PREFIX
 from training.store.refs import Ref
 from training.store.retention import Claim, read_claims, unwanted
 from training.store.store import Store
 
-INPUT_KINDS = ("downloads", "tokenizers", "tokens", "checks", "references")
 # A younger draft may still have its writer.
 ABANDONED_SECONDS = 24 * 3600
 
 
 def find_garbage(store: Store, used: set[Path], claims: list[Claim], *, spare_inputs: bool) -> Iterator[Path]:
     """`used` holds entries and claim files. `claims` count as well, filed or not."""
-    patterns = ["plans/*", "code/*", *(() if spare_inputs else (f"{kind}/*/*" for kind in INPUT_KINDS))]
-    for pattern in patterns:
-        for entry in sorted(store.root.glob(pattern)):
-            is_draft = entry.name.startswith(ASIDE_PREFIX) or entry.suffix == ".partial"
-            if entry not in used and (not is_draft or time.time() - entry.stat().st_mtime > ABANDONED_SECONDS):
-                yield entry
+    for kind in ("plans", "code", *(() if spare_inputs else own.INPUT_KINDS)):
+        yield from (entry for entry in own.written(store.root, kind) if entry not in used)
+    yield from (draft for draft in own.drafts(store.root) if time.time() - draft.stat().st_mtime > ABANDONED_SECONDS)
 
-    lineages = {lineage: lineage_checkpoints(lineage) for lineage in sorted(store.root.glob("runs/*/*/"))}
+    lineages = {lineage: lineage_checkpoints(lineage) for lineage in own.written(store.root, "runs")}
     filed = {file: claim for lineage in lineages for file, claim in read_claims(lineage).items()}
     holding = [*(claim.current() for claim in claims), *(claim for file, claim in filed.items() if file in used)]
     # What a lost claim wanted is unknown, so its whole lineage stays.

@@ -1,7 +1,7 @@
 """Content hashes of input files, cached by size and modification time."""
 
 import time
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -44,6 +44,10 @@ class Hashes:
         )
         *stamped, digest = known or [None]
         return digest if tuple(stamped) == current else None
+
+    def names_of(self, digests: Collection[str]) -> list[tuple[str, str]]:
+        """Each of these contents with each path at which it has ever been seen."""
+        return [(known[-1], path) for path, known in self._known.items() if known[-1] in digests]
 
     def update(self, paths: Iterable[str]) -> None:
         """Hashes the files that are not known as they are now. What is hashed survives an interruption."""

@@ -1,5 +1,7 @@
 """The same bytes are other documents when they are read in another format, as after a file was renamed."""
 
+from collections.abc import Callable
+
 from training.fingerprint import fingerprint
 from training.store.files import read_checked_json, write_json
 from training.store.store import Store
@@ -15,10 +17,12 @@ class Readings:
         self._folder = store.root / "readings"
         self._first: dict[str, str] = {}
 
-    def identity(self, content: str, formats: list[str]) -> str:
+    def identity(self, content: str, formats: list[str], had_other_formats: Callable[[], bool]) -> str:
         reading = fingerprint(formats)
         if content not in self._first:
-            self._first[content] = (read_checked_json(self._folder / f"{content}.json") or {}).get("formats", reading)
+            note = read_checked_json(self._folder / f"{content}.json") or {}
+            # Without the note, and with several to choose from, it stands for none: the wrong run would be worse.
+            self._first[content] = note.get("formats") or ("unknown" if had_other_formats() else reading)
         return content if self._first[content] == reading else fingerprint(content, reading)
 
     def write(self) -> None:

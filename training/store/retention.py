@@ -11,6 +11,7 @@ from pydantic import BaseModel, ValidationError
 from training.store.attempts import Attempt
 from training.store.checkpoints import PARTS, Checkpoint
 from training.store.files import DamagedFile, names_in, read_checked_json, remove
+from training.store.ranking import overall
 from training.store.trajectory import Trajectory
 
 
@@ -32,6 +33,7 @@ class Claim(BaseModel, frozen=True):
     """By result key, the steps whose weights stay until that result is there."""
     ranked_by: str | None = None
     """The key of the validation results that decide which steps are best."""
+    ranks_averaged: bool = False
     ranked_by_earlier: list[str] = []
     """The keys of the same results as earlier code made them."""
 
@@ -86,7 +88,9 @@ class Claim(BaseModel, frozen=True):
             results = (
                 read_checked_json(checkpoint.result(str(key))) for key in (self.ranked_by, *self.ranked_by_earlier)
             )
-            if (loss := next(filter(None, results), {}).get("loss")) is not None:
+            if (found := next(filter(None, results), None)) and (
+                loss := overall(found, averaged=self.ranks_averaged)
+            ) is not None:
                 losses[checkpoint] = loss
         return sorted(losses, key=lambda checkpoint: losses[checkpoint])[: self.checkpoint.keep_best]
 

@@ -22,6 +22,7 @@ from training.store.files import read_json, write_json
 
 Row = dict[str, Any]
 ROWS_PER_BATCH = 10_000
+DELETED = "deleted"  # in the folder of a log whose run W&B no longer has
 QUIET_CLIENT = {"WANDB_SILENT": "true", "WANDB_ERROR_REPORTING": "false"}
 
 

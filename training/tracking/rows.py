@@ -13,7 +13,7 @@ from training.run.inventory import Inventory
 from training.run.spec import RunSpec
 from training.run.tables import evaluation_rows, to_number
 from training.store.checkpoints import EXPERTS, METRICS, PROBES, Checkpoint, parse_rows
-from training.tracking.outbox import Outbox, Row, WandbLog, empty_ledger, mode_of, new_rows
+from training.tracking.outbox import DELETED, Outbox, Row, WandbLog, empty_ledger, mode_of, new_rows
 
 TABLES = (METRICS, PROBES, EXPERTS)
 Tables = dict[str, list[dict[str, str]]]
@@ -42,7 +42,9 @@ def open_log(spec: RunSpec) -> WandbLog:
     assert settings
     place = way.lineage.parts[-2:], way.planned_name(way.steps)
     run_id = fingerprint(*place, spec.results.name, spec.name, settings.entity, settings.project)
-    folder = spec.results / "wandb" / f"{spec.name}-{run_id}"
+    # W&B never takes the id of a deleted run again. A new one begins with an empty ledger, and so gets every row.
+    while ((folder := spec.results / "wandb" / f"{spec.name}-{run_id}") / DELETED).exists():
+        run_id = fingerprint(run_id)
     return WandbLog(settings, run_id=run_id, run_name=spec.name, config=spec.settings.as_written(), folder=folder)
 
 

@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from training.errors import UserError
+from training.launch.private import keep_private, revealed
 from training.launch.shell import import_from
 from training.run.spec import RunSpec
 from training.settings.resources import Container
@@ -38,12 +39,13 @@ def after_srun(container: Container | None, python: str, code: Path, *, gpus: bo
     mounts = ",".join(mount if ":" in mount else f"{mount}:{mount}" for mount in container.mounts)
     if container.runtime == "pyxis":
         places = [f"--container-mounts={mounts}", f"--container-workdir={Path.cwd()}"]
-        return [f"--container-image={container.image}", *places, *container.options, *inside]
-    options = [*(["--nv"] if gpus else []), f"--pwd={Path.cwd()}", f"--bind={mounts}", *container.options]
+        return [f"--container-image={container.image}", *places, *revealed(container.options), *inside]
+    options = [*(["--nv"] if gpus else []), f"--pwd={Path.cwd()}", f"--bind={mounts}", *revealed(container.options)]
     return ["apptainer", "exec", *options, container.image, *inside]
 
 
 def side_job_python(container: Container | None, python: str, code: Path, *, gpus: bool) -> list[str]:
     """Pyxis is a plugin of srun, which a job of one process does not need otherwise."""
     srun = ["srun", "--export=ALL"] if container and container.runtime == "pyxis" else []
-    return [*srun, *after_srun(container, python, code, gpus=gpus)]
+    words = [*srun, *after_srun(container, python, code, gpus=gpus)]
+    return ["sh", str(keep_private(f'exec {shlex.join(words)} "$@"\n'))] if container and container.options else words

@@ -1,4 +1,4 @@
-"""Keeps a run on the model of GPU that it began on, where a partition has several. Each splits its sums in its own way."""
+"""Keeps a run on the model of GPU that it began on, where a partition has several. Each rounds in its own way."""
 
 import os
 import re

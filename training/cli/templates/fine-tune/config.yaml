@@ -2,7 +2,7 @@
 # The line above lets an editor complete and check this file. `samerun schema --markdown` lists every setting.
 
 # A LoRA adapter teaches a small pretrained model to rewrite dates, from the examples in examples.jsonl.
-# It needs `pip install 'samerun[peft]'`, and downloads the model once (270 MB). A CPU is enough.
+# It needs `pip install peft`, and downloads the model once (270 MB). A CPU is enough.
 name: fine-tune
 
 model: {pretrained: HuggingFaceTB/SmolLM2-135M-Instruct} # a Hub name or a folder
@@ -21,11 +21,9 @@ data:
 train:
   epochs: 2
   global_batch_size: 8
-  micro_batch_size: 8
 
 optimizer: {lr: 1e-3}
 schedule: {name: cosine, warmup_steps: 2}
 evaluation:
   at_start: true
   generation: {prompts: ["Question: When is 9 June 1987?\nAnswer:"], max_new_tokens: 16}
-resources: {devices_per_node: 1}
