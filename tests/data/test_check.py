@@ -36,6 +36,7 @@ def test_report(tmp_path, tokenizer, reference):
         "empty_documents": 1,
         "bad_records": 1,
         "truncated": sum(length > 21 for length in lengths),
+        "too_long": 0,
         "also_in_training": None,
         "nearly_in_training": None,
     }
@@ -91,7 +92,7 @@ def test_unsound_megatron_files(tmp_path, tokenizer, damage, message):
     [
         ({}, {"sequence_length": 10**4}, "data.sources.a: 1 documents .* too few for one sample"),
         ({}, {"holdout": 1e-6}, "data.holdout: of the 1 documents of a.*data.sources.a.document"),
-        ({"prompt": "{text}", "completion": "{text}"}, {"batching": "padding"}, "no sample has a token to learn"),
+        ({"prompt": "{text}", "completion": "{text}"}, {"batching": "padding"}, "1 of the 1 examples of a are longer"),
     ],
 )
 def test_data_that_gives_nothing_to_learn(tmp_path, tokenizer, source, settings, message):

@@ -109,11 +109,11 @@ def test_a_truncated_shard_is_refused(tmp_path, tokenizer, reference):
         tokenized(tmp_path, tokenizer, path="a.bin", format="tokens")
 
 
-def test_a_separator_splits_stories_and_is_suggested(tmp_path, tokenizer, reference):
+def test_a_separator_splits_stories(tmp_path, tokenizer, reference):
     stories = [f"{text}\n\nThe end." for text in prose(2000)]  # several blocks
     (tmp_path / "a.txt").write_text(f"\r\n{EOS}\r\n".join(stories) + f"\n{EOS}\n", newline="")
     assert tokenized(tmp_path, tokenizer, path="a.txt", separator=EOS) == expected_ids(reference, stories)
-    assert "an end-of-text token 2,000 times" in warnings(build(tmp_path, tokenizer, sources={"a": {"path": "a.txt"}}))
+    assert tokenized(tmp_path, tokenizer, path="a.txt") == expected_ids(reference, stories)
     (tmp_path / "b.txt").write_bytes(b"one\n--\n" + b"long\n" * 50_000 + b"--\n\xff\n--\nlast")
     source = {"path": "b.txt", "separator": "--", "max_document_bytes": 100}
     assert tokenized(tmp_path, tokenizer, **source, skip_bad_records=True) == expected_ids(reference, ["one", "last"])
@@ -178,11 +178,10 @@ def test_near_copies_of_training_documents_are_counted(tmp_path, tokenizer):
     edited = [f"Reposted: {text[:200]} [edit] {text[200:]}" for text in long[:7]]
     sources = {"a": training, "b": [*fresh, *edited, *long[7:9], f"{long[9][:60]} {max(fresh, key=len)}"]}
     sources = {name: {"path": write_jsonl(tmp_path / f"{name}.jsonl", texts)} for name, texts in sources.items()}
-    said = warnings(build(tmp_path, tokenizer, sources=sources, validation=["b"], sequence_length=16))
-    assert (
-        "2 of the 40 validation documents of b are also" in said
-        and "9 of the 40 validation documents of b nearly" in said
-    )
+    checked = DataCheck(build(tmp_path, tokenizer, sources=sources, validation=["b"], sequence_length=16), None)
+    row = checked.report(320, 8)["sources"][1]
+    assert (row["also_in_training"], row["nearly_in_training"]) == (2, 9)
+    assert checked.seen["validation"] == {"b": list(range(30, 39))}
 
 
 def test_a_shard_that_begins_in_the_middle_of_a_document(tmp_path):

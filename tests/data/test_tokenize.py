@@ -165,7 +165,7 @@ def test_files_follow_megatrons_layout(tmp_path, tokenizer, reference):
 
 def test_a_job_learns_the_pipeline_without_importing_transformers(tmp_path, tokenizer):
     shutil.copytree(tokenizer, tmp_path / "plain", ignore=shutil.ignore_patterns(PIPELINE_FILE))
-    load_tokenizer.run(tmp_path / "plain", tmp_path / "loaded")
+    load_tokenizer.run(tmp_path / "plain", tmp_path / "loaded", {})
     code = (
         "import sys, pathlib; from training.tokenizing.tokenize import PieceTokenizer;"
         "print(PieceTokenizer(*map(pathlib.Path, sys.argv[1:])).pipeline.model_dump_json());"

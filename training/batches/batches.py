@@ -35,7 +35,7 @@ class TrainingBatches:
 
     def counts(self, batch: int | range) -> tuple[int, int]:
         """Of a whole global batch: its `MicroBatch.terms`, and its input tokens without padding."""
-        if self._all_learned and self.settings.batching == "packing":
+        if self._all_learned and self.settings.training_batching == "packing":
             return (len(self._samples_of(batch)) * self.settings.sequence_length,) * 2
         rows = self.rows(batch)
         terms = len(rows) if self.settings.has_pairs else sum(int(learned(row).sum()) for row in rows)
@@ -58,7 +58,7 @@ class TrainingBatches:
 
 def _training_samples(spec: DataSpec, name: str) -> Samples:
     settings = spec.settings
-    samples = Samples(Corpus(spec.sources[name], settings.holdout), settings)
+    samples = Samples(Corpus(spec.sources[name], settings.holdout), settings, settings.batching_of(name))
     if not len(samples):
         raise UserError(
             f"data.sources.{name}: {samples.corpus.documents} documents with {samples.corpus.tokens} tokens"

@@ -42,6 +42,7 @@ class Part:
 class Corpus:
     def __init__(self, source: SourceTokens, holdout: float = 0, held_out: bool = False) -> None:
         self.parts = [Part(shard, holdout, held_out) for shard in open_shards(source)]
+        self.supervised = source.supervised
         self.before = [list(accumulate((part.size[unit] for part in self.parts), initial=0)) for unit in (0, 1)]
         self.documents, self.tokens = self.before[DOCUMENTS][-1], self.before[TOKENS][-1]
         self._runs = lru_cache(maxsize=256)(Part.runs)
@@ -52,7 +53,7 @@ class Corpus:
 
     def lengths(self, start: int, stop: int) -> np.ndarray:
         """Of the documents from `start` to `stop`."""
-        found = []
+        found = [np.zeros(0, np.int64)]
         while start < stop:
             shard, document, available = self._locate(start, DOCUMENTS)
             found.append(shard.file.document_lengths(document, document + min(available, stop - start)))
@@ -67,6 +68,10 @@ class Corpus:
             yield Span(shard, position, position + count)
             start += count
 
+    def without(self, documents: np.ndarray) -> "Corpus":
+        """Takes their numbers, in order."""
+        return Subset(self, documents) if len(documents) else self
+
     def _locate(self, position: int, unit: int) -> tuple[Shard, int, int]:
         """For a document or token of the stream: its shard, its place there, and how many follow without a gap."""
         index = bisect_right(self.before[unit], position) - 1
@@ -74,3 +79,29 @@ class Corpus:
         in_shard, in_part = (places[unit] for places in self._runs(self.parts[index]))
         run = np.searchsorted(in_part, position, side="right") - 1
         return self.parts[index].shard, int(in_shard[run] + position - in_part[run]), int(in_part[run + 1] - position)
+
+
+class Subset(Corpus):
+    """Its documents are numbered, and its tokens follow each other, as if those left out had never been there."""
+
+    def __init__(self, whole: Corpus, left_out: np.ndarray) -> None:
+        self.whole, self.left_out, self.parts, self.supervised = whole, left_out, whole.parts, whole.supervised
+        lengths = whole.lengths(0, int(left_out[-1]) + 1)
+        self._skipped = np.concatenate([[0], lengths[left_out].cumsum()])
+        self._gap_at_document = left_out - np.arange(len(left_out))
+        self._gap_at_token = lengths.cumsum()[left_out] - self._skipped[1:]
+        self.documents, self.tokens = whole.documents - len(left_out), whole.tokens - int(self._skipped[-1])
+
+    def document(self, index: int) -> Span:
+        return self.whole.document(index + int(self._gap_at_document.searchsorted(index, "right")))
+
+    def lengths(self, start: int, stop: int) -> np.ndarray:
+        numbers = (own := np.arange(start, stop)) + self._gap_at_document.searchsorted(own, "right")
+        return self.whole.lengths(int(numbers[0]), int(numbers[-1]) + 1)[numbers - numbers[0]] if len(own) else own
+
+    def spans(self, start: int, stop: int) -> Iterator[Span]:
+        while start < stop:
+            gaps = int(self._gap_at_token.searchsorted(start, "right"))
+            end, skipped = min([stop, *self._gap_at_token[gaps : gaps + 1].tolist()]), int(self._skipped[gaps])
+            yield from self.whole.spans(start + skipped, end + skipped)
+            start = end

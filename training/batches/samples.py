@@ -38,11 +38,11 @@ class AnswerPair(Sample):
 
 
 class Samples:
-    def __init__(self, corpus: Corpus, settings: Data) -> None:
-        self.corpus, self.length = corpus, settings.sequence_length
-        self.packed, self.padded = settings.batching == "packing", settings.batching == "padding"
-        self.paired = settings.has_pairs
-        self._whole = WholePacking(corpus, self.length + 1) if settings.batching == "whole" else None
+    def __init__(self, corpus: Corpus, settings: Data, batching: str) -> None:
+        self.packed, self.padded, self.paired = batching == "packing", batching == "padding", settings.has_pairs
+        self.corpus = corpus if self.packed else corpus.without(too_long(corpus, settings))
+        self.length, self.left_out = settings.sequence_length, corpus.documents - self.corpus.documents
+        self._whole = WholePacking(self.corpus, self.length + 1) if batching == "whole" else None
 
     def __len__(self) -> int:
         if self._whole is not None:
@@ -63,6 +63,16 @@ class Samples:
         if self.paired:
             return [2 * index, 2 * index + 1]
         return [index] if self._whole is None else self._whole[index]
+
+
+def too_long(corpus: Corpus, settings: Data) -> np.ndarray:
+    """The numbers of the examples that would lose their end. Plain text has no end to learn, and is cut."""
+    lengths = corpus.lengths(0, corpus.documents if corpus.supervised else 0)
+    return in_whole_pairs(np.flatnonzero(lengths > settings.sequence_length + 1), settings)
+
+
+def in_whole_pairs(documents: np.ndarray, settings: Data) -> np.ndarray:
+    return np.union1d(documents, documents ^ 1) if settings.has_pairs else documents
 
 
 def input_tokens(sample: Sample) -> int:

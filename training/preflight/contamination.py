@@ -16,8 +16,8 @@ FILTER_BITS = 24
 _MULTIPLIER = 0x9E3779B97F4A7C15
 
 
-def count_near_copies(corpora: list[Corpus], training: list[Corpus]) -> list[int]:
-    """For each corpus, how many of its first documents have at least half of their runs in the training data."""
+def find_near_copies(corpora: list[Corpus], training: list[Corpus]) -> list[np.ndarray]:
+    """For each corpus, which of its first documents have at least half of their runs in the training data."""
     sought = [_sought_runs(corpus) for corpus in corpora]
     distinct = np.unique(np.concatenate([np.zeros(0, np.uint64), *(hashes for hashes, _ in sought)]))
     seen, may_be_sought = np.zeros(len(distinct), bool), np.zeros(1 << FILTER_BITS, bool)
@@ -27,11 +27,11 @@ def count_near_copies(corpora: list[Corpus], training: list[Corpus]) -> list[int
         hashes = hashes[may_be_sought[hashes >> np.uint64(64 - FILTER_BITS)]]
         places = np.searchsorted(distinct, hashes).clip(max=len(distinct) - 1)
         seen[places[distinct[places] == hashes]] = True
-    counts = []
+    copies = []
     for hashes, owners in sought:
         found, runs = np.bincount(owners, seen[np.searchsorted(distinct, hashes)]), np.bincount(owners)
-        counts.append(int(((runs > 0) & (2 * found >= runs)).sum()))
-    return counts
+        copies.append(np.flatnonzero((runs > 0) & (2 * found >= runs)) - 1)
+    return copies
 
 
 def _sought_runs(corpus: Corpus) -> tuple[np.ndarray, np.ndarray]:

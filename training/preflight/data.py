@@ -10,13 +10,14 @@ import numpy as np
 from training.batches.batches import TrainingBatches
 from training.batches.corpus import Corpus
 from training.batches.megatron import FileArray
-from training.batches.samples import Samples, learned
+from training.batches.samples import Samples, in_whole_pairs, learned, too_long
 from training.batches.shards import DOCUMENTS, ForeignShard, read_summary
 from training.errors import UserError
-from training.evaluation.sets import EvaluationSet, Split, document_records, evaluation_sets
+from training.evaluation.sets import EvaluationSet, Seen, Split, document_records, evaluated_corpora, is_held_out
 from training.preflight.batch_text import render_document
-from training.preflight.contamination import count_near_copies
-from training.preflight.remarks import data_warnings
+from training.preflight.contamination import find_near_copies
+from training.preflight.remarks import data_warnings, require_all_read
+from training.settings.data import Data
 from training.settings.resolved import DataSpec
 
 # Per source, ids are read in full up to this many, and at evenly spread places above it.
@@ -29,20 +30,33 @@ class DataCheck:
     """Reads the data once, for any number of runs that differ in their model, batch size or length."""
 
     def __init__(self, spec: DataSpec, evaluation_samples: int | None) -> None:
+        settings = spec.settings
+        evaluated = {
+            (split, name): corpus for split in SPLITS for name, corpus in evaluated_corpora(spec, split).items()
+        }
+        for name in dict.fromkeys([*settings.training_sources(), *(name for _, name in evaluated)]):
+            require_all_read(name, spec)
+            _require_room(name, Corpus(spec.sources[name]), settings)
         self._spec, self._batches = spec, TrainingBatches(spec)
         self._corpora = {name: samples.corpus for name, samples in self._batches.samples.items()}
         for name, samples in self._batches.samples.items():
             _require_answers(name, samples, len(samples))
-        training, evaluated = list(self._corpora.values()), []
-        self._evaluation_rows = []
-        for split in SPLITS:
-            for name, chosen in evaluation_sets(spec, split, evaluation_samples).items():
-                _require_targets(spec, name, split, chosen)
-                self._evaluation_rows.append(_evaluation_row(spec, name, split, chosen, training))
-                self._corpora.setdefault(name, chosen.corpus)
-                evaluated.append(chosen.corpus)
-        for row, count in zip(self._evaluation_rows, count_near_copies(evaluated, training), strict=True):
-            row["nearly_in_training"] = count
+        training, self._evaluation_rows = list(self._corpora.values()), []
+        self.seen: dict[Split, Seen] = {split: {} for split in SPLITS}
+        near_copies = find_near_copies(list(evaluated.values()), training)
+        for ((split, name), corpus), nearly in zip(evaluated.items(), near_copies, strict=True):
+            chosen = EvaluationSet(corpus, settings, name, evaluation_samples)
+            _require_targets(spec, name, split, chosen)
+            copies = _also_in_training(corpus, training)
+            seen = in_whole_pairs(np.union1d(nearly, copies), settings)
+            if len(seen) and len(unseen := EvaluationSet(corpus.without(seen), settings, name, evaluation_samples)):
+                self.seen[split][name] = seen.tolist()
+                if is_held_out(corpus):
+                    chosen, copies, nearly = unseen, copies[:0], nearly[:0]
+            overlap = {"also_in_training": len(copies), "nearly_in_training": len(nearly)}
+            overlap["set_aside"] = len(self.seen[split].get(name, []))
+            self._evaluation_rows.append(_row(spec, name, split, chosen.samples, len(chosen)) | overlap)
+            self._corpora.setdefault(name, chosen.corpus)
         self._fitting_rows = math.inf
         """The smallest embedding that all ids have been found to fit."""
 
@@ -82,7 +96,7 @@ def _row(spec: DataSpec, name: str, role: str, samples: Samples, taken: int) -> 
         rows = len(samples) * (1 + samples.paired)
         tokens_taken = (inputs - rows) * taken // len(samples)  # a row's last token is no input
     # What the readers skipped belongs to the whole source, so a held-out part does not repeat it.
-    summaries = [] if _is_held_out(corpus) else [read_summary(entry) for entry in spec.sources[name].entries]
+    summaries = [] if is_held_out(corpus) else [read_summary(entry) for entry in spec.sources[name].entries]
     return {
         "source": name,
         "role": role,
@@ -96,6 +110,7 @@ def _row(spec: DataSpec, name: str, role: str, samples: Samples, taken: int) -> 
             for key in ("empty_documents", "bad_records")
         },
         "truncated": truncated,
+        "too_long": samples.left_out // (1 + samples.paired),
         "also_in_training": None,
         "nearly_in_training": None,
     }
@@ -107,15 +122,17 @@ def _training_row(spec: DataSpec, batches: TrainingBatches, name: str, taken: in
     return _row(spec, name, "train", samples, taken) | {"share": share, "epochs": taken / len(samples)}
 
 
-def _evaluation_row(
-    spec: DataSpec, name: str, split: Split, chosen: EvaluationSet, training: list[Corpus]
-) -> dict[str, Any]:
-    overlap = _also_in_training(chosen.corpus, training)
-    return _row(spec, name, split, chosen.samples, len(chosen)) | {"also_in_training": overlap}
-
-
-def _is_held_out(corpus: Corpus) -> bool:
-    return any(part.held_out for part in corpus.parts)
+def _require_room(name: str, corpus: Corpus, settings: Data) -> None:
+    count = 0 if settings.batching_of(name) == "packing" else len(too_long(corpus, settings))
+    if count > settings.max_too_long * corpus.documents:
+        lengths = corpus.lengths(0, corpus.documents).reshape(-1, 1 + settings.has_pairs).max(axis=1) - 1
+        enough = np.sort(lengths)[-1 - int(settings.max_too_long * len(lengths))]
+        raise UserError(
+            f"data.sequence_length: {count // (1 + settings.has_pairs):,} of the {len(lengths):,} examples of {name} "
+            f"are longer than {settings.sequence_length}, and would be left out. {enough} would do, and "
+            f"{lengths.max()} takes them all. To go on without them, raise data.max_too_long above "
+            f"{count / corpus.documents:.2f}"
+        )
 
 
 def _require_targets(spec: DataSpec, name: str, split: Split, chosen: EvaluationSet) -> None:
@@ -125,7 +142,7 @@ def _require_targets(spec: DataSpec, name: str, split: Split, chosen: Evaluation
         return
     found = f"{corpus.documents} documents with {corpus.tokens} tokens"
     problem = f"too few for one sample of data.sequence_length {spec.settings.sequence_length}"
-    if not _is_held_out(corpus):
+    if not is_held_out(corpus):
         raise UserError(f"data.{split}: the source {name} has {found}: {problem}")
     total = sum(part.shard.size[DOCUMENTS] for part in corpus.parts)
     raise UserError(
@@ -142,33 +159,26 @@ def _require_answers(name: str, samples: Samples, count: int) -> None:
 
 
 def _document_lengths(corpus: Corpus) -> Iterator[np.ndarray]:
-    for records in document_records(corpus, in_order=False):
-        yield records["tokens"].astype(np.int64)
-    for part in corpus.parts:
-        if isinstance(part.shard, ForeignShard):
-            file = part.shard.file
-            first = file.documents - part.held_out_documents if part.held_out else 0
-            stop = first + part.size[DOCUMENTS]
-            for start in range(first, stop, BLOCK):
-                yield file.document_lengths(start, min(start + BLOCK, stop))
+    return (corpus.lengths(start, min(start + BLOCK, corpus.documents)) for start in range(0, corpus.documents, BLOCK))
 
 
-def _also_in_training(corpus: Corpus, training: list[Corpus]) -> int | None:
-    """How many documents are trained on too. Of Megatron data, only the very same file is recognised."""
+def _also_in_training(corpus: Corpus, training: list[Corpus]) -> np.ndarray:
+    """The numbers of the documents that are trained on too. Of Megatron data, only the very same file is recognised."""
+    if is_held_out(corpus):
+        return np.arange(0)  # The same hash is held out of every source.
     if any(isinstance(part.shard, ForeignShard) for part in corpus.parts):
-        if _is_held_out(corpus):
-            return None
         trained = {Path(part.shard.prefix).resolve(): part.size[DOCUMENTS] for each in training for part in each.parts}
-        return sum(trained.get(Path(part.shard.prefix).resolve(), 0) for part in corpus.parts) or None
-    if _is_held_out(corpus):
-        return 0  # The same hash is held out of every source.
-    hashes = np.concatenate([records["hash"] for records in document_records(corpus, in_order=False)])
-    distinct, copies = np.unique(hashes, return_counts=True)
+        counts = [trained.get(Path(part.shard.prefix).resolve(), 0) for part in corpus.parts]
+        return np.concatenate(
+            [first + np.arange(count) for first, count in zip(corpus.before[DOCUMENTS], counts, strict=False)]
+        )
+    hashes = np.concatenate([records["hash"] for records in document_records(corpus)])
+    distinct, which = np.unique(hashes, return_inverse=True)
     seen = np.zeros(len(distinct), bool)
     for records in (records for each in training for records in document_records(each, in_order=False)):
         places = np.searchsorted(distinct, records["hash"]).clip(max=len(distinct) - 1)
         seen[places[distinct[places] == records["hash"]]] = True
-    return int(copies[seen].sum())
+    return np.flatnonzero(seen[which])
 
 
 def _check_ids(name: str, corpus: Corpus, embedding_rows: int) -> None:

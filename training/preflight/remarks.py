@@ -5,30 +5,43 @@ from collections.abc import Iterator
 from typing import Any
 
 from training.batches.shards import read_summary
+from training.errors import UserError
 from training.settings.resolved import DataSpec
 
 MANY_EPOCHS = 4
 _COUNTED = {
-    "dropped_thoughts": (
-        "the chat template drops the reasoning of {dropped_thoughts:,} assistant turns ({dropped_thought_bytes:,} "
-        "bytes), which is not learned. With `split_turns: true` each turn is trained with its own, if the template "
-        "knows reasoning at all"
-    ),
     "unprinted_answers": "the chat template drops the text beside a tool call in {unprinted_answers:,} turns",
     "unprinted_tools": "{unprinted_tools:,} conversations have tools, and the chat template prints none",
-    "unread_system_fields": (
-        "{unread_system_fields:,} records have a field `system`, which is not read; make it the first message"
-    ),
     "unread_tools": "{unread_tools:,} records have a field `tools` that is no list of JSON schemas, and is not read",
-    "messages_as_text": (
-        "{messages_as_text:,} completions look like messages written as JSON, and are learned as that text. "
-        "Store them as lists, or join them into one field for `messages`"
-    ),
-    "markers": (
-        "the text spells out an end-of-text token {markers:,} times, and the model would learn that spelling. "
-        "If it stands between documents, make it the source's `separator`"
-    ),
 }
+
+
+def require_all_read(name: str, spec: DataSpec) -> None:
+    """Refuses a source of which only the user can say how it is meant."""
+    counts, source = _counts(spec.sources[name].entries), spec.settings.sources[name]
+    if counts["dropped_thoughts"] and source.split_turns is not False:
+        raise UserError(
+            f"data.sources.{name}: the chat template has no place for the reasoning of {counts['dropped_thoughts']:,} "
+            f"assistant turns ({counts['dropped_thought_bytes']:,} bytes). Give the source a `chat_template` that has, "
+            "or set `split_turns: false` to train without it"
+        )
+    if counts.get("with_named_tools") == 0:
+        raise UserError(f"data.sources.{name}.tools: no record has the field that it names")
+    if counts["messages_as_text"] and not source.as_is:
+        raise UserError(
+            f"data.sources.{name}: {counts['messages_as_text']:,} completions look like messages written as JSON. "
+            "Store them as lists, or join them into one field for `messages`. To learn that text, set `as_is: true`"
+        )
+    if counts.get("rows_with_eos") == 0 and not source.as_is:
+        raise UserError(
+            f"data.sources.{name}: no row of `input_ids` holds the tokenizer's EOS, so the model would not learn to "
+            "stop. Add it, check that they are of this tokenizer, or set `as_is: true`"
+        )
+    if counts["markers"] and source.separator is None:
+        raise UserError(
+            f"data.sources.{name}.separator: the text spells out the tokenizer's end of text "
+            f"{counts['markers']:,} times. Set it to that spelling if it stands between documents, or else to false"
+        )
 
 
 def data_warnings(spec: DataSpec, rows: list[dict[str, Any]]) -> Iterator[str]:
@@ -38,14 +51,12 @@ def data_warnings(spec: DataSpec, rows: list[dict[str, Any]]) -> Iterator[str]:
         yield from (f"{name}: {remark}" for remark in remarks_on(spec.sources[name].entries))
     for row in rows:
         name, role = row["source"], row["role"]
-        documents, consequence = (
-            f"of the {row['documents']:,} {role} documents of {name}",
-            f"the {role} loss will look too good",
-        )
-        if row["also_in_training"]:
-            yield f"{row['also_in_training']:,} {documents} are also training data, so {consequence}"
-        if row["nearly_in_training"] and row["nearly_in_training"] != row["also_in_training"]:
-            yield f"{row['nearly_in_training']:,} {documents} nearly occur in the training data, so {consequence}"
+        seen = max(row["also_in_training"] or 0, row["nearly_in_training"] or 0)
+        if seen and not row.get("set_aside"):
+            yield (
+                f"{seen:,} of the {row['documents']:,} {role} documents of {name} occur in the training data, or "
+                f"nearly. Too few are left to measure on, so the {role} loss shows what is known by heart"
+            )
         if row["bad_records"]:
             yield f"{name}: {row['bad_records']:,} bad records were skipped"
         if row["truncated"]:
@@ -56,12 +67,13 @@ def data_warnings(spec: DataSpec, rows: list[dict[str, Any]]) -> Iterator[str]:
             yield f"{name}: the run goes through it {row['epochs']:.1f} times"
 
 
-def remarks_on(entries: list[str]) -> Iterator[str]:
+def _counts(entries: list[str]) -> Counter[str]:
     counts = Counter[str]()
     for entry in entries:
         counts.update({key: value for key, value in read_summary(entry).items() if isinstance(value, int)})
+    return counts
+
+
+def remarks_on(entries: list[str]) -> Iterator[str]:
+    counts = _counts(entries)
     yield from (remark.format_map(counts) for key, remark in _COUNTED.items() if counts[key])
-    if counts.get("with_named_tools") == 0:
-        yield "no record has the field that `tools` names"
-    if counts.get("rows_with_eos") == 0:
-        yield "no row of `input_ids` holds the tokenizer's EOS, and none is added, so the model will not learn to stop"

@@ -13,6 +13,7 @@ from pydantic.json_schema import SkipJsonSchema
 from training.settings.base import Count, Name, NonNegative, Section, Share
 
 Format = Literal["auto", "text", "jsonl", "json", "csv", "tsv", "parquet", "arrow", "megatron", "tokens", "python"]
+Batching = Literal["packing", "padding", "whole"]
 
 
 class TokenizerTraining(Section):
@@ -58,6 +59,13 @@ class Source(Section):
     revision: str | None = None
     """Branch, tag or commit of `dataset`."""
 
+    split: str | None = None
+    """Of a data set or folder that has splits; `all` takes every file. Default: `train`, or what the source is for."""
+
+    # Filled in by `Data`.
+    role: SkipJsonSchema[Literal["train", "validation", "test"]] = "train"
+    """What the source is for."""
+
     format: Format = "auto"
     """`auto` goes by each file's extension. `python` is Python's own documentation and needs no path."""
 
@@ -85,14 +93,14 @@ class Source(Section):
     tools: str = "tools"
     """The field that holds a conversation's tools, if a record has any."""
 
-    split_turns: bool = False
-    """Where the chat template drops reasoning, train each assistant turn as an example of its own, with it."""
+    split_turns: bool | None = None
+    """Where the chat template drops reasoning, each assistant turn is an example with its own. `false` drops it."""
 
     dtype: Literal["uint8", "uint16", "uint32", "int32", "int64"] | None = None
     """With `format: tokens`: the type of the ids in a file that does not say."""
 
-    separator: Annotated[str, Field(min_length=1, max_length=1000)] | None = None
-    """What stands between the documents of plain text, such as `<|endoftext|>`."""
+    separator: Annotated[str, Field(min_length=1, max_length=1000)] | Literal[False] | None = None
+    """What stands between the documents of plain text. Default: `<|endoftext|>`. With `false`, that is text too."""
 
     document: Literal["file", "paragraph", "line"] = "file"
     """What one document is in plain text. Paragraphs are separated by blank lines."""
@@ -106,12 +114,15 @@ class Source(Section):
     skip_bad_records: bool = False
     """Skip and count records that cannot be read, instead of stopping at the first."""
 
+    as_is: bool = False
+    """Train on it although it looks mistaken: messages that are written as text, or rows of ids that never end."""
+
     max_document_bytes: Count = 32_000_000
     """A larger record is a bad record. A long novel has 3 MB."""
 
     legacy_values: ClassVar = {
         "tools": "tools",
-        "split_turns": False,
+        "split_turns": None,
         "dtype": None,
         "separator": None,
         "chosen": None,
@@ -152,8 +163,12 @@ class Source(Section):
             raise ValueError("`prompt` and `completion` go together")
         if (self.text != "text") + (self.prompt is not None) + (self.messages is not None) > 1:
             raise ValueError("give only one of `text`, `prompt` with `completion`, and `messages`")
-        for key, value in {"chat_template": None, "tools": "tools", "split_turns": False}.items():
-            if getattr(self, key) != value and not self.supervised:
+        for key, is_set in {
+            "chat_template": self.chat_template,
+            "tools": self.tools != "tools",
+            "split_turns": self.split_turns,
+        }.items():
+            if is_set and not self.supervised:
                 raise ValueError(f"`{key}` needs `messages`")
         if self.dtype and self.format != "tokens":
             raise ValueError("`dtype` needs `format: tokens`")
@@ -167,6 +182,11 @@ class Source(Section):
     def supervised(self) -> bool:
         """Whether only some of a document's tokens carry loss."""
         return any(part is not None for part in (self.prompt, self.messages, self.chosen))
+
+    @property
+    def has_conversations(self) -> bool:
+        """As far as the settings tell. A `completion` may be a list of messages too."""
+        return bool(self.messages or self.chat_template)
 
     def paths(self) -> list[str]:
         return [self.path] if isinstance(self.path, str) else self.path or ["."]
@@ -182,7 +202,8 @@ class Source(Section):
 
     def reading(self) -> dict[str, Any]:
         """What determines the documents, beside the content of the files."""
-        return self.identity(without=("path", "dataset", "revision"))
+        idle = ("split_turns",) * (not self.supervised)
+        return self.identity(without=("path", "dataset", "revision", "split", "role", "as_is", *idle))
 
 
 class Data(Section):
@@ -191,9 +212,12 @@ class Data(Section):
     sequence_length: Count = 256
     """Input tokens per sample."""
 
-    batching: Literal["packing", "padding", "whole"] = "packing"
-    """`packing` cuts the stream of documents into samples; `padding` makes a sample of each document; `whole` fills a
-    sample with whole documents, isolated from each other. Preference pairs always take `padding`."""
+    batching: Literal["auto"] | Batching = "auto"
+    """`packing` cuts the stream of documents into samples; `padding` makes a sample of each; `whole` fills a sample
+    with whole, isolated ones. `auto`: `packing` for plain text, `whole` for examples, and `padding` for pairs."""
+
+    max_too_long: Share = 0.05
+    """Examples that do not fit into a sample are left out. A source with a larger share of them is refused."""
 
     isolate_documents: bool = False
     """With packing, stop attention and restart positions at document borders."""
@@ -230,8 +254,6 @@ class Data(Section):
         if not isinstance(values, dict) or not isinstance(values.get("sources", {}), dict):
             return values
         values = {**values, "sources": dict(values.get("sources", {}))}
-        if any(isinstance(source, dict) and source.get("chosen") for source in values["sources"].values()):
-            values.setdefault("batching", "padding")
         for key in ("mixture", "validation", "test"):
             if isinstance(values.get(key), str):
                 _expand_string(values, key)
@@ -240,6 +262,14 @@ class Data(Section):
         if values["mixture"] == [] and isinstance(values["validation"], list) and isinstance(values["test"], list):
             evaluated = values["validation"] + values["test"]
             values["mixture"] = [str(name) for name in values["sources"] if name not in evaluated]
+        for name, source in values["sources"].items():
+            uses = (
+                key
+                for key in ("mixture", "validation", "test")
+                if isinstance(values[key], list | dict) and name in values[key]
+            )
+            if isinstance(source, dict):
+                values["sources"][name] = source | {"role": next(uses, "mixture").replace("mixture", "train")}
         return values
 
     @model_validator(mode="after")
@@ -255,7 +285,7 @@ class Data(Section):
         used = [*self.training_sources(), *self.validation, *self.test]
         if self.has_pairs and (others := [name for name in used if not self.sources[name].chosen]):
             raise ValueError(f"source {others[0]} needs `chosen` and `rejected` too: a run takes only pairs, or none")
-        if self.has_pairs and self.batching != "padding":
+        if self.has_pairs and self.batching not in ("auto", "padding"):
             raise ValueError(f"preference pairs need `batching: padding`, not {self.batching}")
         for entry in self.skip_steps:
             if isinstance(entry, tuple) and entry[0] > entry[1]:
@@ -268,7 +298,23 @@ class Data(Section):
 
     @property
     def isolates(self) -> bool:
-        return self.isolate_documents or self.batching == "whole"
+        return self.isolate_documents or "whole" in map(self.batching_of, self.training_sources())
+
+    def batching_of(self, name: str) -> Batching:
+        if self.batching != "auto":
+            return self.batching
+        if not self.sources[name].supervised:
+            return "packing"
+        return "whole" if name in self.training_sources() and not self.has_pairs else "padding"
+
+    @property
+    def training_batching(self) -> str:
+        """`auto` where the training sources differ in it."""
+        kinds = set(map(self.batching_of, self.training_sources()))
+        return kinds.pop() if len(kinds) == 1 else "auto"
+
+    def identity(self, *, without: tuple[str, ...] = ()) -> dict[str, Any]:
+        return super().identity(without=(*without, "max_too_long")) | {"batching": self.training_batching}
 
     def training_sources(self) -> list[str]:
         """Sorted, since the order in which the settings list them must not matter."""

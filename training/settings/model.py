@@ -1,7 +1,7 @@
 """The `model` and `peft` sections."""
 
 import re
-from typing import Annotated, Literal, Self
+from typing import Annotated, ClassVar, Literal, Self
 
 from pydantic import Field, JsonValue, field_validator, model_validator
 
@@ -33,8 +33,12 @@ class Model(Section):
     """The first N decoder blocks are not trained."""
     quantization: Literal["8bit", "4bit"] | None = None
     """Holds the pretrained model in bitsandbytes' format. Needs `peft`."""
+    balance_experts: bool = True
+    """A mixture of experts trains with its architecture's balancing loss, unless its routers are frozen by `peft`."""
     pad_vocabulary_to: Count = 1
     """Rounds the rows of a new or grown embedding up to a multiple of this. 64 suits GPUs."""
+
+    legacy_values: ClassVar = {"balance_experts": True}
 
     @field_validator("architecture")
     @classmethod

@@ -29,7 +29,7 @@ class Optimizer(Section):
     backend: Literal["auto", "apex", "torch"] = "auto"
     """For `adamw`: `auto` takes apex's FusedAdam on a GPU where it is installed, and otherwise torch's AdamW."""
     lr: Positive = 6e-4
-    """The peak learning rate."""
+    """The peak learning rate. For a trained model the default is 5e-5, or 2e-4 with `peft`; for DPO 1e-6, or 1e-5."""
     betas: tuple[Share, Share] = (0.9, 0.95)
     """Decay rates of Adam's first and second moment."""
     eps: Positive = 1e-8

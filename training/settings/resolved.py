@@ -5,7 +5,7 @@ from typing import Literal, Self
 
 from pydantic import BaseModel, ConfigDict
 
-from training.settings.data import Data
+from training.settings.data import Data, Source
 from training.settings.model import Model, Peft
 from training.settings.objective import Objective
 from training.settings.optimizer import Optimizer
@@ -49,13 +49,27 @@ class EngineSpec(BaseModel):
     """A local folder. It wins over `model.architecture` and `model.pretrained`."""
     teacher: str | None = None
     """A local folder."""
+    taught: list[Source] = []
+    """The sources of examples or conversations that it learns from, or else those of the run that it goes on from."""
+    own_templates: list[str] = []
+    """The chat templates that its sources bring along, whose control tokens the base may never have learned."""
+    has_own_tokenizer: bool = False
+    """Whether that is another than the pretrained model's."""
     devices_per_node: int = 1
     most_ranks: int = 1
     """That the run may be given. An elastic one can start on fewer."""
 
     @classmethod
     def of(cls, settings: Settings, tokenizer: Path, pretrained: Path | None, teacher: Path | None) -> Self:
+        sources = map(settings.data.sources.__getitem__, settings.data.training_sources())
+        taught = [source for source in sources if source.supervised]
+        given = settings.tokenizer
         return cls(
+            taught=taught,
+            own_templates=[source.chat_template for source in taught if source.chat_template],
+            has_own_tokenizer=bool(
+                given and (given.train or given.pretrained not in (None, settings.model.pretrained))
+            ),
             model=settings.model,
             peft=settings.peft,
             train=settings.train,
@@ -75,6 +89,10 @@ class EngineSpec(BaseModel):
     @property
     def determinism(self) -> Determinism:
         return determinism_of(self.model, self.train, self.optimizer)
+
+    @property
+    def is_chat_model(self) -> bool:
+        return any(source.has_conversations for source in self.taught)
 
     @property
     def exact(self) -> bool:

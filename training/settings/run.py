@@ -19,6 +19,7 @@ from training.settings.rollback import Rollback
 from training.settings.schedule import Schedule
 from training.settings.services import Tracking, Upload
 from training.settings.train import Train, check_combination, determinism_of
+from training.settings.tuning import with_tuning_defaults
 
 
 class Origin(Section):
@@ -81,6 +82,11 @@ class Settings(Section):
     """Upload to the Hugging Face Hub."""
     origin: Origin | None = Field(default=None, alias="from")
     """Within `runs`: go on from another run."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _suits_the_job(cls, values: Any) -> Any:
+        return with_tuning_defaults(values) if isinstance(values, dict) else values
 
     @model_validator(mode="after")
     def _sections_fit(self) -> Self:
@@ -157,7 +163,7 @@ class Settings(Section):
         if model and train.tokens_per_parameter:
             budgets.append(train.tokens_per_parameter * model["parameters"])
         if model and train.flops:
-            budgets.append(train.flops / model["flops_per_token"])
+            budgets.append(train.flops / model["flops_per_token"] / (1 + self.data.has_pairs))
         for tokens in filter(None, budgets):
             limits.append(train.step_after(start, math.ceil(tokens / self.data.sequence_length)))
         if train.epochs and steps_per_epoch and train.batch_changes:
@@ -167,9 +173,10 @@ class Settings(Section):
         return min(filter(None, limits))
 
     def as_written(self) -> dict[str, Any]:
-        """For results and services. What is left out is where people put their access tokens."""
-        secret: dict[str, Any] = {"resources": {"setup": True, "container": {"options"}}}
-        return self.model_dump(mode="json", by_alias=True, exclude=secret)
+        """For results and services, which get passed on. So it lacks accounts, the site's names, and any shell line."""
+        site = {"partition", "cpu_partition", "account", "qos", "constraint", "setup", "sbatch", "jobs", "container"}
+        private: dict[str, Any] = {"resources": site, "store": True, "tracking": True, "upload": True}
+        return self.model_dump(mode="json", by_alias=True, exclude=private)
 
 
 class SettingsFile(Settings):

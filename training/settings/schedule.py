@@ -15,7 +15,7 @@ class Schedule(Section):
     name: Literal["cosine", "constant", "linear", "epoch_decay", "wsd"] = "cosine"
     """The shape after the warm-up. `wsd` stays at the peak and falls linearly over the last steps."""
     warmup_steps: Natural | None = None
-    """Length of the warm-up. Default: none."""
+    """Length of the warm-up. Default: none, unless a trained model is tuned at the default `optimizer.lr`."""
     warmup_ratio: Share | None = None
     """Length of the warm-up as a share of the run, instead of `warmup_steps`."""
     warmup_start_lr: NonNegative = 0

@@ -1,10 +1,11 @@
 """Settings of what lies outside the pipeline: W&B, the Hub, benchmark tasks and text samples."""
 
 import re
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import Field, field_validator, model_validator
 
+from training.hub_patience import RETRIES
 from training.settings.base import Count, Natural, Section
 
 Text = Annotated[str, Field(min_length=1)]
@@ -47,8 +48,8 @@ class Upload(Section):
     """The model repository, as `owner/name`, in which `{run}` stands for the run's name."""
     checkpoints: Literal["all", "final"] = "final"
     """`final` puts the final model on `main`; `all` also puts each checkpoint on a revision `step-N`."""
-    retries: Natural = 2
-    """How often an upload is repeated after a network or server failure."""
+    retries: Natural = RETRIES
+    """How often an upload is repeated after a network or server failure, with the pauses that the Hub asks for."""
     private: bool = True
     """Whether a repository that does not exist yet is created as private."""
 
@@ -76,6 +77,10 @@ class Tasks(Section):
     """Solved examples put before each question; by default each task's own number."""
     limit: Count | None = None
     """Score only the first so many examples of each task."""
+    chat: bool | None = None
+    """Put each question into the chat template. Default: if the run has learned conversations."""
+
+    legacy_values: ClassVar = {"chat": None}
 
     @model_validator(mode="before")
     @classmethod
@@ -90,3 +95,7 @@ class Generation(Section):
     """The texts that the model continues."""
     max_new_tokens: Count = 64
     """The length at which a sample is cut, unless the model ends it sooner."""
+    chat: bool | None = None
+    """Make each prompt a user's turn. Default: if the run has learned conversations, and it has no control token."""
+
+    legacy_values: ClassVar = {"chat": None}

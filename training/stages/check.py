@@ -6,11 +6,13 @@ from typing import Any
 from pydantic import BaseModel
 
 from training.errors import naming_run, notify
+from training.evaluation.sets import SEEN
 from training.preflight.data import DataCheck
 from training.settings.resolved import DataSpec, EngineSpec
 from training.settings.run import Settings
 from training.store.entries import committing, is_whole
 from training.store.files import write_json
+from training.store.hashes import Stamp, require_unchanged
 
 
 class CheckedRun(BaseModel):
@@ -18,6 +20,7 @@ class CheckedRun(BaseModel):
     settings: Settings
     engine: EngineSpec
     entry: Path
+    stamps: dict[str, Stamp]
 
 
 def run(data: DataSpec, runs: list[CheckedRun]) -> None:
@@ -28,12 +31,13 @@ def run(data: DataSpec, runs: list[CheckedRun]) -> None:
     with naming_run(runs[0].name):
         checked = DataCheck(data, runs[0].settings.evaluation.samples)
     warned: dict[str, list[str]] = {}
-    for each, (model, warnings) in zip(runs, models, strict=True):
+    for each, model in zip(runs, models, strict=True):
         with naming_run(each.name):
             report = _report(each.settings, checked, model)
-        report["warnings"] += warnings
+        require_unchanged(each.stamps)
         with committing(each.entry) as draft:
             write_json(draft / "check.json", report)
+            write_json(draft / SEEN, checked.seen)
         if each is runs[0]:
             _describe_data(report, with_epochs=len(runs) == 1)
         for warning in report["warnings"]:
@@ -42,15 +46,16 @@ def run(data: DataSpec, runs: list[CheckedRun]) -> None:
         notify(f"warning: {warning}" if len(names) == len(runs) else f"warning: run {', '.join(names)}: {warning}")
 
 
-def _check_model(checked: CheckedRun) -> tuple[dict[str, int], list[str]]:
+def _check_model(checked: CheckedRun) -> dict[str, int]:
     from training.evaluation.tasks import check_tasks
-    from training.preflight.model import describe_model, model_warnings
+    from training.preflight.model import describe_model, require_weights
 
     with naming_run(checked.name):
         model = describe_model(checked.engine)
         if checked.settings.evaluation.tasks:
             check_tasks(checked.settings.evaluation.tasks)
-        return model, model_warnings(checked.engine)
+        require_weights(checked.engine)
+        return model
 
 
 def _report(settings: Settings, data: DataCheck, model: dict[str, int]) -> dict[str, Any]:
@@ -65,6 +70,11 @@ def _describe_data(report: dict[str, Any], *, with_epochs: bool) -> None:
     for source in report["sources"]:
         epochs = f", {source['epochs']:.3g} epochs" if with_epochs and source["epochs"] is not None else ""
         size = f"{source['documents']:,} documents, {source['tokens']:,} tokens"
-        notify(f"{source['source']} ({source['role']}): {size}{epochs}")
+        aside = {
+            "too long, and left out": source["too_long"],
+            "like training data, and not counted": source.get("set_aside"),
+        }
+        notes = "".join(f"; {count:,} are {why}" for why, count in aside.items() if count)
+        notify(f"{source['source']} ({source['role']}): {size}{epochs}{notes}")
     for name, example in report["examples"].items():
         notify(f"{name} begins with: {example}")

@@ -14,6 +14,7 @@ from training.run.side_jobs import IDLE_BYTES, SHARE_FOR_WEIGHTS, evaluated_byte
 from training.run.spec import RunSpec, Split
 from training.store.checkpoints import Checkpoint, DamagedCheckpoint
 from training.store.files import read_checked_json, write_checked_json
+from training.store.hashes import require_unchanged
 from training.store.retention import prune
 
 
@@ -29,7 +30,7 @@ def run(run: Path, steps: list[int], launcher: str) -> None:
         result.parent.mkdir(parents=True, exist_ok=True)
         try:
             with FileLock(result.with_suffix(".lock"), blocking=checkpoint.step in steps):
-                if read_checked_json(result) is None:
+                if (stored := read_checked_json(result)) is None or Inventory(spec).is_outdated(stored):
                     _evaluate(spec, checkpoint, split, gpus())
         except Timeout:
             continue
@@ -66,9 +67,11 @@ def _evaluate(spec: RunSpec, checkpoint: Checkpoint, split: Split, gpus: int) ->
     outcome: dict[str, Any] = {}
     try:
         for outcome in evaluate_checkpoint(spec, checkpoint, split, gpus, known):
+            require_unchanged(spec.read_in_place | spec.task_files)
             write_checked_json(partial_file if "lacks" in outcome else whole_file, outcome)
         partial_file.unlink(missing_ok=True)
     except Exception as error:
+        require_unchanged(spec.read_in_place | spec.task_files)
         if "lacks" not in outcome:
             raise
         failure = _in_one_line(error)

@@ -10,6 +10,7 @@ from training.run.spec import EXPORT_SUMMARY, RunSpec, whole_model
 from training.store.checkpoints import Checkpoint
 from training.store.entries import committing, is_whole
 from training.store.files import remove, write_json
+from training.store.hashes import require_unchanged
 from training.unsharded.weights import StoredWeights
 
 
@@ -50,5 +51,7 @@ def _export_result(spec: RunSpec) -> None:
 def write_export(spec: RunSpec, checkpoint: Checkpoint, folder: Path, *, merge: bool, averaged: bool) -> None:
     weights = StoredWeights(checkpoint, averaged=True) if averaged else StoredWeights(checkpoint)
     summary = {"step": checkpoint.step, "weights_digest": weights_digest(weights)}
-    export_model(spec.engine, weights, folder, merge_adapter=merge)
+    pinned = spec.engine.model.model_copy(update={"revision": spec.provenance["pins"].get("model")})
+    export_model(spec.engine.model_copy(update={"model": pinned}), weights, folder, merge_adapter=merge)
+    require_unchanged({path: stamp for path, stamp in spec.read_in_place.items() if path not in spec.token_files})
     write_json(folder / EXPORT_SUMMARY, summary | ({"ema": True} if averaged else {}))

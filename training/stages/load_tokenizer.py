@@ -3,10 +3,12 @@
 from pathlib import Path
 
 from training.store.entries import committing, is_whole
+from training.store.hashes import Stamp, require_unchanged
 from training.tokenizing.pipeline import load_pipeline
 
 
-def run(tokenizer: Path, entry: Path) -> None:
+def run(tokenizer: Path, entry: Path, stamps: dict[str, Stamp]) -> None:
     if not is_whole(entry):
         with committing(entry) as draft:
             load_pipeline(tokenizer).save(draft)
+            require_unchanged(stamps)

@@ -1,10 +1,8 @@
-"""Compares conversations that the first release has tokenized with how they are read now."""
+"""Compares what a release has tokenized with how it is read now."""
 
 import filecmp
 from pathlib import Path
 
-from training.errors import notify
-from training.preflight.remarks import remarks_on
 from training.settings.data import Source
 from training.store.entries import committing, is_whole
 from training.store.files import read_json, write_json
@@ -24,8 +22,6 @@ def run(source: Source, tokenizer: Path, piece: Piece, stamps: dict[str, Stamp],
         files = [file.name for file in old.iterdir() if file.suffix in (".bin", ".idx", ".mask")]
         _, differing, missing = filecmp.cmpfiles(old, draft, files, shallow=False)
         if not (differing or missing) and read_json(old / SUMMARY)["shards"] == read_json(draft / SUMMARY)["shards"]:
-            for remark in remarks_on([str(draft)]):  # the stored check was made without these counts
-                notify(f"warning: {piece.paths()[0]}: {remark}")
             for file in draft.iterdir():
                 file.unlink()
             write_json(draft / "review.json", {"same_as": old.parent.name})

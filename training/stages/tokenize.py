@@ -13,13 +13,18 @@ from training.tokenizing.tokenize import tokenize_pieces
 
 
 def run(
-    source: Source, tokenizer: Path, loaded: Path, pieces: list[tuple[Piece, Path]], stamps: dict[str, Stamp]
+    source: Source,
+    tokenizer: Path,
+    loaded: Path,
+    pieces: list[tuple[Piece, Path]],
+    stamps: dict[str, Stamp],
+    tokenizer_stamps: dict[str, Stamp],
 ) -> None:
     def missing() -> Iterator[tuple[Piece, Source, Path]]:
         for piece, entry in pieces:
             if is_whole(entry):
                 continue
-            hashed = {path: stamps[path] for path in piece.paths()}
+            hashed = {path: stamps[path] for path in piece.paths()} | tokenizer_stamps
             require_unchanged(hashed)
             yield piece, source, entry
             try:

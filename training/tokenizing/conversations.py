@@ -42,7 +42,23 @@ def read_conversation(
     ):
         return None
     before = [_message(message, is_table) | {"weight": 0} for message in context]
+    for number, turn in enumerate(before + turns, 1):
+        if turn["role"] == "user" and not str(turn["content"]).strip():
+            raise BadRecord(
+                f"message {number} is the user's and is empty, so the answer would be learned without a question"
+            )
     return Conversation(before + turns, tools, list(map(_as_written, context + messages)))
+
+
+def with_system(conversation: Conversation | None, system: Any) -> Conversation | None:
+    """A record's own field `system` becomes the first message."""
+    if conversation is None or not (text := _text(system or "")).strip():
+        return conversation
+    if (first := conversation.messages[0])["role"] != "system":
+        return conversation._replace(messages=[{"content": text, "role": "system"}, *conversation.messages])
+    if first["content"].strip() != text.strip():
+        raise BadRecord("its field `system` and its first message are two different system prompts")
+    return conversation
 
 
 def without_common_turns(*answers: Conversation) -> list[Conversation]:

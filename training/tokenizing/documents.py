@@ -11,7 +11,13 @@ from xxhash import xxh3_64_intdigest
 
 from training.errors import UserError
 from training.settings.data import Source
-from training.tokenizing.conversations import Conversation, read_conversation, read_tools, without_common_turns
+from training.tokenizing.conversations import (
+    Conversation,
+    read_conversation,
+    read_tools,
+    with_system,
+    without_common_turns,
+)
 from training.tokenizing.fields import BadRecord, half_a_pair, lookup, optional, template_parts, too_large
 from training.tokenizing.formats import READERS, BrokenFile, parse_json_line
 from training.tokenizing.pieces import Extent
@@ -142,8 +148,8 @@ def _answer(
         messages = [{"role": "assistant", "content": messages}] if isinstance(messages, str) else messages
         if source.chosen and context and all(each in messages[:-1] for each in context):
             context = None  # many sets of pairs repeat the prompt within each answer
-    counts["unread_system_fields"] += bool(record.get("system"))
-    return read_conversation(messages, _tools(record, source, counts, is_table), context=context, is_table=is_table)
+    tools = _tools(record, source, counts, is_table)
+    return with_system(read_conversation(messages, tools, context=context, is_table=is_table), record.get("system"))
 
 
 def _pair(record: Any, source: Source, counts: Counter[str], is_table: bool) -> Pair | None:

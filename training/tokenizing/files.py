@@ -4,12 +4,14 @@ import glob
 import importlib.util
 import os
 import re
+from functools import cache
 from pathlib import Path
 
 from pydantic import BaseModel
 
 from training.errors import UserError, notify
 from training.settings.data import Source, megatron_prefix
+from training.tokenizing.splits import files_of_split
 
 FORMATS = {
     "txt": "text",
@@ -30,6 +32,7 @@ TOKEN_TABLES = ("jsonl", "json", "parquet", "arrow")
 COMPRESSIONS = {"gz": "gzip", "gzip": "gzip", "zst": "zstd", "zstd": "zstd", "bz2": "bzip2", "xz": "xz"}
 # What lies beside the data in a Hub repository or a folder that `datasets` saved.
 METADATA = re.compile(r"(readme|licen[cs]e)(\.\w+)?|(dataset_infos?|dataset_dict|state)\.json", re.IGNORECASE)
+_say_once = cache(notify)
 
 
 class DataFile(BaseModel, frozen=True):
@@ -77,9 +80,10 @@ def _megatron_files(key: str, source: Source, root: Path, pattern: str) -> list[
 
 
 def _document_files(key: str, source: Source, root: Path, pattern: str) -> list[Path]:
-    files = []
-    for match in _matches(root, pattern):
-        files += _folder_files(key, source, match) if match.is_dir() else [match]
+    matches = _matches(root, pattern)
+    files = [file for match in matches for file in (_folder_files(key, source, match) if match.is_dir() else [match])]
+    if files and (len(matches) > 1 or matches[0].is_dir()):
+        files = files_of_split(key, source, Path(os.path.commonpath(matches)), files)
     if not files and _matches(root, f"{pattern}.idx"):
         raise UserError(f"{key}: {pattern} is a Megatron prefix; add `format: megatron`")
     if not files:
@@ -104,5 +108,5 @@ def _folder_files(key: str, source: Source, folder: Path) -> list[Path]:
     if not chosen:
         return files
     if others := sorted(set(files) - set(chosen)):
-        notify(f"{key}: leaving out {len(others)} file(s) with another extension, such as {others[0]}")
+        _say_once(f"{key}: leaving out {len(others)} file(s) with another extension, such as {others[0]}")
     return chosen

@@ -6,7 +6,7 @@ import re
 import runpy
 import string
 from collections.abc import Callable, Iterable, Iterator
-from itertools import chain, groupby
+from itertools import chain, groupby, islice
 from typing import IO, Any
 
 from pydantic_core import from_json
@@ -26,6 +26,8 @@ from training.tokenizing.streams import BLOCK, open_bytes, open_text
 
 Records = Iterator[tuple[int, Any]]
 ROWS_AT_ONCE = 256
+END_OF_TEXT = "<|endoftext|>"
+TITLE_LINES = 10  # above a table's header
 # Random bytes are a tenth control characters, and token ids more. Text has next to none beside white space and escapes.
 _CONTROL_CHARACTER, BINARY_SHARE = re.compile(r"[\x00-\x06\x0e-\x1a]"), 0.03
 _SEPARATOR_LINE = re.compile(r'"?sep=(.)"?\1*\n', re.IGNORECASE)  # Excel's
@@ -106,10 +108,25 @@ def read_text(extent: Extent, source: Source) -> Records:
         raise BrokenFile(
             1, "this is a binary file, not text. For token ids set `format: tokens`; for UTF-16, `encoding`"
         )
+    if source.separator or (source.separator is None and source.document == "file" and _has_marker(extent, source)):
+        yield from _separated(extent, source, source.separator or END_OF_TEXT)
+        return
+    for number, record in _by_lines(extent, source):
+        if source.separator is None and isinstance(record, str) and END_OF_TEXT in record:
+            yield from ((number, part.strip("\n")) for part in record.split(END_OF_TEXT) if part.strip())
+        else:
+            yield number, record
+
+
+def _has_marker(extent: Extent, source: Source) -> bool:
+    """As far as a document may go."""
+    with open_text(extent, source) as text:
+        return END_OF_TEXT in text.read(min(source.max_document_bytes + len(END_OF_TEXT), 1 << 27))
+
+
+def _by_lines(extent: Extent, source: Source) -> Records:
     lines = _lines(extent, source)
-    if source.separator:
-        yield from _separated(extent, source, source.separator)
-    elif source.document == "file":
+    if source.document == "file":
         yield _joined(lines, source)
     elif source.document == "line":
         yield from (_joined([line], source) for line in lines if not _is_blank(line[1]))
@@ -210,28 +227,35 @@ def read_json(extent: Extent, source: Source) -> Records:
             raise BrokenFile(values.line, "more follows the end of the JSON array")
 
 
-def _delimiter(extent: Extent, source: Source) -> str:
-    """The one with which the header has the source's fields. Spreadsheets in many countries write semicolons."""
-    header = _beginning(extent, source).lstrip("\n").partition("\n")[0]
-    choices = "\t,;" if extent.format == "tsv" else ",;\t"
-    return max(
-        choices,
-        key=lambda each: len(
-            columns_used(source, respelled(source, [name.strip(' "') for name in header.split(each)]))
-        ),
-    )
+def _find_header(extent: Extent, source: Source, declared: str | None) -> tuple[int, str]:
+    """The number of lines above the one that has the most of the source's fields, and the delimiter with which it has.
+
+    Spreadsheets in many countries write semicolons, and people write a title above the table.
+    """
+    choices = source.delimiter or declared or ("\t,;" if extent.format == "tsv" else ",;\t")
+    lines = [(above, line) for above, line in enumerate(_beginning(extent, source).split("\n")) if line.strip('" \t,;')]
+
+    def fields(line: str, delimiter: str) -> int:
+        return len(columns_used(source, respelled(source, [name.strip(' "') for name in line.split(delimiter)])))
+
+    found = [
+        (fields(line, each), above, each) for above, line in lines[bool(declared) :][:TITLE_LINES] for each in choices
+    ]
+    _, above, delimiter = max(found, key=lambda each: each[0], default=(0, 0, choices[0]))
+    # Anything fuller than a title may be data, in a table without a header.
+    titles = [line for number, line in lines[bool(declared) :] if number < above]
+    is_title = all(sum(map(bool, next(csv.reader([line], delimiter=delimiter)))) < 2 for line in titles)
+    return above if is_title else int(bool(declared)), delimiter
 
 
 def read_csv(extent: Extent, source: Source) -> Records:
     csv.field_size_limit(source.max_document_bytes)
     declared = _SEPARATOR_LINE.match(_beginning(extent, source))
-    delimiter = source.delimiter or (declared[1] if declared else _delimiter(extent, source))
+    above, delimiter = _find_header(extent, source, declared and declared[1])
     header: list[str] = []
     with open_text(extent, source) as text:
         lines: Iterator[str] = iter(lambda: text.readline(2 * source.max_document_bytes), "")
-        if declared:
-            next(lines)
-            lines = chain(["\n"], lines)  # so that the lines keep their numbers
+        lines = chain(["\n" for _ in islice(lines, above)], lines)  # so that the lines keep their numbers
         rows = csv.reader(lines, delimiter=delimiter, strict=True)
         while True:
             line = rows.line_num + 1

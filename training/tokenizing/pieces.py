@@ -17,6 +17,8 @@ FLAT_TOKENS = "tokens"  # an extent's format
 SHARED_OUT_BYTES = 16_000_000
 # In a piece's summary. The first release read conversations with faults, and wrote none.
 CHAT_VERSION = 2
+# In the summary too. Without it, a `system` field, reasoning and `<|endoftext|>` were only counted.
+READING_VERSION = 3
 
 
 class Extent(BaseModel, frozen=True):

@@ -45,7 +45,9 @@ class SupervisedEncoder:
                 list(map(self._message_as_text, content.messages)), self._as_text(content.tools)
             )
             finder = self._finder(source.chat_template, bool(conversation.tools))
-            examples = finder.examples(conversation, counts, split_turns=source.split_turns)
+            examples = finder.examples(
+                conversation, counts, split_turns=source.split_turns is not False and not source.chosen
+            )
         return [
             each._replace(text=trimmed) if (trimmed := each.text.rstrip()).endswith(self.eos_text) else each
             for each in examples
@@ -69,6 +71,10 @@ class SupervisedEncoder:
             lengths[unbegun] += 1
         mask[lengths.cumsum() - lengths] = False  # Nothing of its example precedes the first token.
         return ids, mask, lengths
+
+    @property
+    def has_chat_template(self) -> bool:
+        return bool(self._transformers.chat_template)
 
     def learned_bytes(self, example: Marked) -> int:
         answers = "".join(self.special.sub("", example.text[start:stop]) for start, stop in example.spans)

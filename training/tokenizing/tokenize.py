@@ -16,7 +16,7 @@ from training.store.files import write_json
 from training.tokenizing.documents import Document, Pair, RawRecord, Tokens, documents_of, read_records, reject
 from training.tokenizing.engines import EnginesDisagree, FastEngine, ReferenceEngine, fast_engine
 from training.tokenizing.fields import BadRecord
-from training.tokenizing.pieces import CHAT_VERSION, SUMMARY, Extent, Piece
+from training.tokenizing.pieces import CHAT_VERSION, READING_VERSION, SUMMARY, Extent, Piece
 from training.tokenizing.pipeline import load_pipeline
 from training.tokenizing.supervised import SupervisedEncoder
 from training.tokenizing.token_files import index_token_file
@@ -24,7 +24,6 @@ from training.tokenizing.workers import available_workers, in_order
 from training.tokenizing.writer import ShardWriter, Tokenized
 
 BATCH_BYTES = 1 << 20
-GPT_2_MARKER = "<|endoftext|>"
 
 
 def tokenize_pieces(pieces: Iterable[tuple[Piece, Source, Path]], tokenizer: Path, loaded: Path | None = None) -> None:
@@ -87,7 +86,7 @@ class PieceTokenizer:
             if tokenized:
                 writer.add(tokenized)
         writer.finish_shard()
-        version = {"chat_version": CHAT_VERSION} if source.messages else {}
+        version = {"reading_version": READING_VERSION} | ({"chat_version": CHAT_VERSION} if source.messages else {})
         write_json(folder / SUMMARY, {**counts, "shards": writer.shards, "engine": engine, **version})
 
     def tokenize(
@@ -100,13 +99,12 @@ class PieceTokenizer:
             return self._as_they_are(batch, counts) if batch else None, counts, None
         if source.supervised:
             return self._answers(batch, extent, source, counts), counts, self.supervised.engine.name
-        return self._texts(batch, extent, counts) if batch else None, counts, self.engine.name
+        return self._texts(batch, extent, source, counts) if batch else None, counts, self.engine.name
 
-    def _texts(self, batch: list[Document], extent: Extent, counts: Counter[str]) -> Tokenized:
+    def _texts(self, batch: list[Document], extent: Extent, source: Source, counts: Counter[str]) -> Tokenized:
         texts = [document.plain_text() for document in batch]
-        if extent.format == "text":
-            markers = {GPT_2_MARKER, self.reference.spelling(self.pipeline.eos)}
-            counts["markers"] += sum(text.count(marker) for text in texts for marker in markers)
+        if extent.format == "text" and source.separator is None:
+            counts["markers"] += sum(text.count(self.reference.spelling(self.pipeline.eos)) for text in texts)
         ids, lengths = self.engine.encode(texts)
         ids, lengths = np.insert(ids, lengths.cumsum(), self.pipeline.eos), lengths + 1
         if self.pipeline.bos is not None:
