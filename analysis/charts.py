@@ -6,7 +6,8 @@ import pandas as pd
 
 from analysis import curves, study
 from analysis.chart import Chart, Line, Section, Unrest
-from analysis.results import COUNTS, SPIKED, Experiment, Run
+from analysis.results import COUNTS, SPIKED, UNSEEN, Experiment, Run
+from analysis.summary import are_compared_by_bytes
 from analysis.sweeps import sweep_charts
 
 TRAINING_CURVES = {
@@ -28,15 +29,18 @@ SOURCE_METRICS = ("loss", "perplexity", "bits_per_byte", *COUNTS)
 def make_charts(experiment: Experiment) -> list[Chart]:
     """Every chart of curves or of a sweep for which there is something to draw."""
     runs = experiment.runs
+    metric, title = (
+        ("bits_per_byte", "Validation, bits per byte") if are_compared_by_bytes(runs) else ("loss", "Validation loss")
+    )
     charts = [
         _per_step("loss", "loss", "Training loss", runs, "loss"),
-        _with_averaged("validation_loss", "loss", "Validation loss", runs, _overall),
-        *(_per_step(name, "training", title, runs, metric) for metric, (name, title) in TRAINING_CURVES.items()),
+        _with_averaged("validation_loss", "loss", title, runs, _overall, metric),
+        *(_per_step(name, "training", words, runs, column) for column, (name, words) in TRAINING_CURVES.items()),
         *_objective(runs),
         *_monitored(runs),
         _over_seeds("seeds_loss", "Training loss", runs, lambda run: run.means["loss"]),
-        _over_seeds("seeds_validation_loss", "Validation loss", runs, lambda run: run.validation),
-        *_sources(runs),
+        _over_seeds("seeds_validation_loss", title, runs, lambda run: _overall(run, metric)),
+        *_sources(runs, metric),
         *_tasks(runs),
         *sweep_charts(experiment),
     ]
@@ -79,14 +83,14 @@ def _abandoned(run: Run, metric: str) -> Iterator[Line]:
 
 
 def _with_averaged(
-    name: str, section: Section, title: str, runs: list[Run], curve: Callable[[Run, str], pd.Series]
+    name: str, section: Section, title: str, runs: list[Run], curve: Callable[[Run, str], pd.Series], metric: str
 ) -> Chart:
     """The loss of the weights as trained, and that of their moving average."""
     share = 0.5 if section == "loss" else 0.1
-    averaged = [line for run in runs if len((line := _line(run, curve(run, "ema_loss"), share, "loss")).curve)]
+    averaged = [line for run in runs if len((line := _line(run, curve(run, f"ema_{metric}"), share, "loss")).curve)]
     for line in averaged:
         line.label, line.style = f"{line.label}, averaged weights", "dashed"
-    lines = [_line(run, curve(run, "loss"), share, "loss") for run in runs]
+    lines = [_line(run, curve(run, metric), share, "loss") for run in runs]
     return Chart(name, section, title, lines + averaged, note="dashed: averaged weights" * bool(averaged))
 
 
@@ -98,7 +102,7 @@ def _objective(runs: list[Run]) -> Iterator[Chart]:
     for number, part in enumerate(dict.fromkeys(part for run in runs for part in run.parts)):
         yield _per_step(f"part_{number}", "objective", f"Training {part}", runs, part)
     measured = dict.fromkeys(metric for _, metric in _validated(runs, of_tasks=False))
-    parts = [metric for metric in measured if metric not in SOURCE_METRICS and not metric.startswith("ema_")]
+    parts = [metric for metric in measured if metric not in SOURCE_METRICS and not metric.startswith(("ema_", UNSEEN))]
     for number, part in enumerate(parts):
         lines = [_line(run, _overall(run, part), 0.1) for run in runs]
         yield Chart(f"validation_part_{number}", "objective", f"Validation {part}", lines)
@@ -138,17 +142,17 @@ def _by_source(runs: list[Run]) -> Callable[[Run, str, str], pd.Series]:
     return lambda run, source, metric: found[run.name].get((source, metric), pd.Series(dtype=float))
 
 
-def _sources(runs: list[Run]) -> Iterator[Chart]:
+def _sources(runs: list[Run], shown: str) -> Iterator[Chart]:
     sources = [source for source, metric in _validated(runs, of_tasks=False) if metric == "loss"]
     if len(sources) < 2:
         return
-    lookup = _by_source(runs)
     for number, source in enumerate(sources):
 
         def curve(run: Run, metric: str, source: str = source) -> pd.Series:
-            return lookup(run, source, metric)
+            figures = run.by_source("validation", metric)
+            return figures[figures.index.get_level_values("source") == source].droplevel("source").sort_index()
 
-        yield _with_averaged(f"source_{number}", "sources", f"{source}: loss", runs, curve)
+        yield _with_averaged(f"source_{number}", "sources", f"{source}: {shown.replace('_', ' ')}", runs, curve, shown)
 
 
 def _tasks(runs: list[Run]) -> Iterator[Chart]:

@@ -61,9 +61,10 @@ def conclude(experiment: Experiment) -> Conclusion:
     if not ranked:
         return Conclusion("No run has a final loss, so there is no best setting.", left_out)
     firsts, by_cross_entropy = [candidate.runs[0] for candidate in ranked], kind == summary.CROSS_ENTROPY
-    if spoiler := study.what_spoils_comparing(firsts, by_cross_entropy=by_cross_entropy):
+    by_bytes = kind == summary.BITS_PER_BYTE
+    if spoiler := study.what_spoils_comparing(firsts, by_cross_entropy=by_cross_entropy, by_bytes=by_bytes):
         headline = f"There is no single best setting, because the runs differ in the {spoiler}."
-        groups = study.comparable_groups(firsts, by_cross_entropy=by_cross_entropy)
+        groups = study.comparable_groups(firsts, by_cross_entropy=by_cross_entropy, by_bytes=by_bytes)
         return Conclusion(headline, [*_winners_of_groups(ranked, groups, kind), *left_out])
     best = ranked[0]
     equals = [candidate for candidate in ranked if candidate.losses == best.losses]
@@ -78,6 +79,9 @@ def conclude(experiment: Experiment) -> Conclusion:
         headline = f"{best.label} has the lowest {kind}: {_result(best)}."
     else:
         headline = f"{best.label} is the only setting that can be ranked. Its {kind} is {_result(best)}."
+    remarks += _sources([best, *behind], kind)
+    if by_bytes:
+        remarks.append("The runs differ in their tokenizer, so their losses per token cannot be compared.")
     if by_cross_entropy:
         remarks.append("The runs differ in their objective, so they are ranked by the cross-entropy, not by the loss.")
     if kind == summary.TRAINING_LOSS:
@@ -123,6 +127,18 @@ def _lead(ranked: list[Candidate]) -> Iterator[str]:
     cost, other_cost = (summary.flops(candidate.runs[0]) for candidate in ranked[:2])
     if cost > NOTABLY_MORE_FLOPS * other_cost > 0:
         yield f"It took {cost / other_cost:.1f} times the FLOPs of {others[0].label}."
+
+
+def _sources(ranked: list[Candidate], kind: str) -> Iterator[str]:
+    """The mean can hide that one source has got worse."""
+    tables = [[summary.final_by_source(run, kind) for run in candidate.runs] for candidate in ranked]
+    means = [{source: statistics.fmean(each[source] for each in seeds) for source in seeds[0]} for seeds in tables]
+    if means[0]:
+        yield f"Its sources count equally: {', '.join(f'{name} {decimal(loss)}' for name, loss in means[0].items())}."
+    for source, own in means[0].items():
+        loss, label = min((each.get(source, math.inf), other.label) for each, other in zip(means, ranked, strict=True))
+        if loss < own:
+            yield f"On {source}, {label} does better: {decimal(loss)}."
 
 
 def _edges(experiment: Experiment, winners: list[Candidate]) -> Iterator[str]:

@@ -58,6 +58,7 @@ def render(experiment: Experiment, results: Path) -> str:
         notices=study.notices(runs),
         settings=study.differing_settings(experiment),
         figures=figures,
+        by_bytes=summary.are_compared_by_bytes(runs),
         device_seconds=summary.device_seconds(allocations),
         goodput=summary.goodput(allocations),
         interrupted=sum(allocation["reason"] not in summary.ORDINARY_ENDS for allocation in allocations),

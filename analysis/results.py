@@ -25,6 +25,7 @@ EXPERTS = {"step": "int64"} | dict.fromkeys(["balancing_loss", "max_load", "min_
 ABANDONED = {"rollback": "int64", "step": "int64", "loss": "double", "grad_norm": "double"}
 # What an evaluation's means are taken over: tokens, or pairs of answers.
 COUNTS = ("tokens", "pairs")
+UNSEEN = "unseen_"
 NORM_COLUMNS = 40
 # A loss is above the first one if it is a tenth higher, and also by this many of its usual changes from step to step.
 LEAST_RISE, RISE_OVER_NOISE = 1.1, 4
@@ -102,12 +103,17 @@ class Run:
         return self.settings.get(key, value)
 
     def loss(self, split: str, metric: str = "loss") -> pd.Series:
-        """A loss per token over all sources, by step. NaN where that of any source is."""
+        """By step, the mean of `by_source`. NaN where any source's is; a step that lacks a source is left out."""
+        figures = self.by_source(split, metric).groupby("step")
+        mean = figures.mean().where(figures.count() == figures.size())
+        return mean[figures.size() == figures.size().max()]
+
+    def by_source(self, split: str, metric: str = "loss") -> pd.Series:
+        """By step and source. Where training has seen a part of a source, the figure is that of the other part."""
         rows = self.evaluations[self.evaluations.split == split].set_index(["step", "source"])
-        losses = rows.value[rows.metric == metric]
-        tokens = rows.value[rows.metric.isin(COUNTS)].reindex(losses.index).fillna(1)
-        weighted = (losses * tokens).where(tokens > 0, 0).groupby("step")
-        return (weighted.sum() / tokens.groupby("step").sum()).where(weighted.count() == weighted.size())
+        unseen = f"ema_{UNSEEN}{metric.removeprefix('ema_')}" if metric.startswith("ema_") else UNSEEN + metric
+        figures = pd.concat([rows.value[rows.metric == name] for name in (metric, unseen)])
+        return figures[~figures.index.duplicated(keep="last")]
 
 
 @dataclass

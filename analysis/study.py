@@ -89,7 +89,7 @@ def shared_name(runs: list[Run]) -> str:
     return "/".join(filter(None, [runs[0].experiment, shared]))
 
 
-def yardstick(run: Run, by_cross_entropy: bool) -> dict[str, str]:
+def yardstick(run: Run, by_cross_entropy: bool, by_bytes: bool) -> dict[str, str]:
     """What a run's final loss was measured with. Two losses can be compared only if all of it is the same."""
     fingerprints, rows = run.manifest["fingerprints"], run.evaluations
     if len(run.validation):
@@ -99,20 +99,20 @@ def yardstick(run: Run, by_cross_entropy: bool) -> dict[str, str]:
     else:
         sources, text = set(fingerprints["data"]), [run.setting("data.mixture")]
     found = {
-        "tokenizer": fingerprints["tokenizer"],
+        "tokenizer": None if by_bytes else fingerprints["tokenizer"],
         "data that the loss is measured on": [sorted(fingerprints["data"].get(name, name) for name in sources), text],
-        "objective": None if by_cross_entropy else run.objective,
+        "objective": None if by_cross_entropy or by_bytes else run.objective,
     }
     return {name: setting_text(value) for name, value in found.items()}
 
 
-def comparable_groups(runs: list[Run], *, by_cross_entropy: bool = False) -> list[list[Run]]:
-    return list(group_by(runs, lambda run: tuple(yardstick(run, by_cross_entropy).values())).values())
+def comparable_groups(runs: list[Run], *, by_cross_entropy: bool = False, by_bytes: bool = False) -> list[list[Run]]:
+    return list(group_by(runs, lambda run: tuple(yardstick(run, by_cross_entropy, by_bytes).values())).values())
 
 
-def what_spoils_comparing(runs: list[Run], *, by_cross_entropy: bool = False) -> str:
+def what_spoils_comparing(runs: list[Run], *, by_cross_entropy: bool = False, by_bytes: bool = False) -> str:
     """Such as `tokenizer and objective`. Empty if these runs' losses can be compared."""
-    found = [yardstick(run, by_cross_entropy) for run in runs]
+    found = [yardstick(run, by_cross_entropy, by_bytes) for run in runs]
     return " and ".join(name for name in (found[0] if found else []) if len({each[name] for each in found}) > 1)
 
 

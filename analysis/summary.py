@@ -14,6 +14,7 @@ from analysis.text import is_number, setting_text
 
 ORDINARY_ENDS = ("finished", "running", "diverged", "halved")
 TRAINING_LOSS, VALIDATION_LOSS, CROSS_ENTROPY = "training loss", "validation loss", "validation cross-entropy"
+BITS_PER_BYTE = "validation loss in bits per byte"
 
 
 def figures(run: Run) -> dict[str, Any]:
@@ -36,6 +37,7 @@ def figures(run: Run) -> dict[str, Any]:
         "non_embedding_parameters": run.manifest.get("non_embedding_parameters"),
         "flops": flops(run),
         "device_hours": device_seconds(run.manifest["allocations"]) / 3600,
+        "bits_per_byte": last(run.loss("validation", "bits_per_byte").reindex(final.index)),
     }
 
 
@@ -52,6 +54,8 @@ def results_of(runs: list[Run]) -> tuple[str, dict[str, float]]:
     finished = [run for run in runs if run.fate == "finished"]
     if not (validated := [run for run in finished if len(run.validation)]):
         return TRAINING_LOSS, {run.name: run.final_loss for run in finished if np.isfinite(run.final_loss)}
+    if are_compared_by_bytes(validated):
+        return BITS_PER_BYTE, final_losses(runs, BITS_PER_BYTE)
     # Different objectives have different losses, but most of them also report the cross-entropy.
     objectives = {setting_text(run.objective) for run in validated}
     all_report_it = all((run.evaluations.metric == _cross_entropy(run)).any() for run in validated)
@@ -64,9 +68,27 @@ def final_losses(runs: list[Run], kind: str, *, averaged: bool = False) -> dict[
     losses = {}
     for run in runs:
         if run.fate == "finished":
-            metric = "ema_" * averaged + (_cross_entropy(run) if kind == CROSS_ENTROPY else "loss")
+            metric = "ema_" * averaged + metric_of(run, kind)
             losses[run.name] = float(run.loss("validation", metric).get(run.manifest["step"], np.nan))
     return {name: loss for name, loss in losses.items() if np.isfinite(loss)}
+
+
+def are_compared_by_bytes(runs: list[Run]) -> bool:
+    """A tokenizer with shorter tokens has the lower loss per token, however well the text is predicted."""
+    validated = [run for run in runs if len(run.validation)]
+    tokenizers = {run.manifest["fingerprints"]["tokenizer"] for run in validated}
+    return len(tokenizers) > 1 and all((run.evaluations.metric == "bits_per_byte").any() for run in validated)
+
+
+def metric_of(run: Run, kind: str) -> str:
+    return {CROSS_ENTROPY: _cross_entropy(run), BITS_PER_BYTE: "bits_per_byte"}.get(kind, "loss")
+
+
+def final_by_source(run: Run, kind: str = VALIDATION_LOSS) -> dict[str, float]:
+    """Empty with only one source."""
+    figures = run.by_source("validation", metric_of(run, kind))
+    final = {source: value for (step, source), value in figures.items() if step == run.manifest["step"]}
+    return final if len(final) > 1 else {}
 
 
 def _cross_entropy(run: Run) -> str:
@@ -102,7 +124,10 @@ def interruptions(run: Run) -> list[dict[str, Any]]:
 def write_summary(experiment: Experiment, path: Path) -> None:
     settings = dict.fromkeys([*experiment.swept, *differing_settings(experiment)])
     rows = [
-        {"run": _cell(run.name), "state": run.state} | {key: _cell(run.setting(key)) for key in settings} | figures(run)
+        {"run": _cell(run.name), "state": run.state}
+        | {key: _cell(run.setting(key)) for key in settings}
+        | figures(run)
+        | {f"validation_loss.{source}": loss for source, loss in final_by_source(run).items()}
         for run in experiment.runs
     ]
     pd.DataFrame(rows, dtype=object).to_csv(path, index=False)

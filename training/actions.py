@@ -5,11 +5,12 @@ import json
 import os
 import pkgutil
 import sys
+from contextlib import suppress
 from pathlib import Path
 
 from pydantic import validate_call
 
-from training.errors import UserError, plain_errors
+from training.errors import in_plain_words, plain_errors
 from training.launch.shell import QUIET_LIBRARIES
 from training.plan.stages import STAGES
 from training.store.files import write_text
@@ -30,9 +31,11 @@ def main(stage: str, arguments: Path, receipt: Path) -> None:
     with plain_errors():
         try:
             run_action(stage, arguments, receipt)
-        except UserError as error:
+        except Exception as error:
             # A queued job's output goes to a log, so Snakemake's main process repeats the message from here.
-            mistake.write_text(str(error), encoding="utf-8")
+            if message := in_plain_words(error):
+                with suppress(OSError):
+                    write_text(mistake, message)
             raise
         except KeyboardInterrupt:
             sys.exit(130)

@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Collection
+from pathlib import Path
 
 from training.actions import run_action
 from training.errors import notify
@@ -44,12 +45,13 @@ def run_without_snakemake(planner: Planner, stages: Collection[str] | None = Non
             return plan
 
 
-def report_so_far(planner: Planner, specs: list[RunSpec]) -> None:
-    """The result files and the report from what the store holds now. It leaves no receipt, since more may come."""
+def report_so_far(planner: Planner, specs: list[RunSpec]) -> Path:
+    """Writes result files and a report of what the store holds now, and says where. It leaves no receipt."""
     from analysis.plots import write_plots
     from analysis.report import write_report
 
     planner.open_store()
-    publish(specs, planner.experiment.swept)
-    write_plots(planner.results)
-    write_report(planner.results)
+    folder = publish(specs, planner.experiment.swept)
+    write_plots(folder)
+    write_report(folder)
+    return folder

@@ -41,7 +41,7 @@ EXPERIMENT = {
             **EXACT,
             "data.sources.text": {"path": "chat.jsonl", "messages": "messages", "chat_template": TEMPLATE},
             "data.batching": "padding",
-            "data.sequence_length": 64,
+            "data.sequence_length": 96,
             "model.architecture": "gpt2",
             "model.settings": {"n_embd": 16, "n_layer": 1, "n_head": 2},
             "train.precision": "bf16-mixed",
@@ -89,4 +89,4 @@ def write_inputs(lab):
     ]
     (lab.folder / "chat.jsonl").write_text("".join(json.dumps({"messages": turn}) + "\n" for turn in turns))
     shutil.rmtree(lab.folder / "base", ignore_errors=True)
-    write_pretrained(lab.folder / "base", "llama", **WIDE)
+    write_pretrained(lab.folder / "base", "llama", vocab_size=300, **WIDE)

@@ -1,4 +1,4 @@
-"""State that no checkpoint would hold is removed, saved or noticed, and so is a kernel that does not repeat its bits."""
+"""State that no checkpoint would hold is removed, saved or noticed. So is a kernel that does not repeat its bits."""
 
 import sys
 from itertools import count

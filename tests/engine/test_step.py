@@ -103,9 +103,10 @@ def count_work(tokenizer, choices):
 def test_accumulation_gathers_and_reduces_no_more_than_it_must(tokenizer):
     # Two rounds, and three units: two blocks and the root.
     choices = [{"sharding": sharding} for sharding in ("full", "grad_op", "none")]
-    counts = on_ranks(2, count_work, tokenizer, choices)[0]
-    assert [count["FSDP::all_gather"] for count in counts] == [1 + 2 * 3, 3, 0]
-    assert [count["FSDP::post_backward_reduce"] for count in counts] == [6, 6, 3]
+    counts = on_ranks(2, count_work, tokenizer, [*choices, *(each | {"determinism": "fast"} for each in choices)])[0]
+    assert [count["FSDP::all_gather"] for count in counts] == [1 + 2 * 3, 3, 0] * 2
+    assert [count["gloo:all_to_all"] for count in counts[:3]] == [6, 6, 3]
+    assert [count["FSDP::post_backward_reduce"] for count in counts[3:]] == [6, 6, 3]
 
 
 def test_activation_checkpointing_recomputes_and_selective_keeps_the_products(tokenizer):

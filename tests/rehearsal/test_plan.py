@@ -10,6 +10,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from tests.engine import tiny
 from tests.ranks import on_ranks
 from tests.rehearsal.models import LLAMA_8B, LLAMA_70B
+from training.engine import sharding
 from training.engine.hardware import Hardware
 from training.errors import UserError
 from training.rehearsal.fit import Placement
@@ -85,9 +86,9 @@ def test_a_run_that_cannot_fit_is_refused_before_the_queue(new_lab, monkeypatch)
     with pytest.raises(UserError, match="run main does not fit"):
         prepare()
     lab.set({"resources.gpu": "2G", "train.global_batch_size": 256, "train.micro_batch_size": 256})
-    with pytest.raises(UserError, match=r"It fits with train.micro_batch_size: \d+ "):
+    with pytest.raises(UserError, match=r"It fits with train.sum_group: 1, train.micro_batch_size: \d+ .*other bits"):
         prepare()
-    lab.set({"train.micro_batch_size": 8})
+    lab.set({"train.micro_batch_size": 8, "train.sum_group": 1})
     first_wait = next(action for action in prepare().actions if action.stage == "train")
     assert "rehearse" in {action.stage for action in first_wait.needs}
     assert "rehearse" not in {action.stage for action in prepare().actions}
@@ -99,6 +100,13 @@ SHAPES = {
     "weights": {
         "model": {"settings": DEEP | {"hidden_size": 256, "intermediate_size": 1024, "num_hidden_layers": 7}},
         "train": {"activation_checkpointing": True, "determinism": "exact"},
+    },
+    "many rounds": {"model": {"settings": DEEP}, "train": {"global_batch_size": 16, "micro_batch_size": 1}},
+    "small": {
+        "model": {"settings": DEEP},
+        "train": {"global_batch_size": 16, "micro_batch_size": 1},
+        "seed": 1,
+        "sequence_length": 16,
     },
     "logits": {
         "architecture": "gpt2",
@@ -134,7 +142,8 @@ class AllocatedPeak(TorchDispatchMode):
         return result
 
 
-def measured_peak(spec):
+def measured_peak(spec, small_on_cpu):
+    sharding.SMALL_ON_CPU = small_on_cpu
     for _ in ("imports and caches fill", "measured"):
         gc.collect()
         watch = AllocatedPeak()
@@ -147,9 +156,10 @@ def measured_peak(spec):
 
 
 @pytest.mark.parametrize("shape", SHAPES)
-def test_the_memory_is_within_15_percent_of_a_real_step(tokenizer, shape):
+def test_the_memory_is_within_15_percent_of_a_real_step(tokenizer, monkeypatch, shape):
+    monkeypatch.setattr(sharding, "SMALL_ON_CPU", sharding.SMALL_ON_CPU if shape == "small" else 0)
     spec = tiny.make_spec(tokenizer, devices_per_node=2, **SHAPES[shape])
-    measured = on_ranks(2, measured_peak, spec)[0]
+    measured = on_ranks(2, measured_peak, spec, sharding.SMALL_ON_CPU)[0]
     planned = Placement(spec, Hardware("CPU", 1 << 34, 1), nodes=1).need().bytes
     print(f"{shape}: planned {planned:,}, measured {measured:,}")
     assert planned == pytest.approx(measured, rel=0.15)

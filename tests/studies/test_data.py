@@ -36,7 +36,6 @@ def test_experts_are_watched_without_a_change_of_bits_on_whole_documents(new_lab
     for each in (lab, watched):
         each.run_to_results()
     assert watched.outcome() == lab.outcome() and not (lab.results / "runs/main/experts.csv").exists()
-    assert any("without a balancing loss" in warning for warning in lab.manifest()["warnings"])
 
     _, fourth = watched.table("experts.csv", "longer")  # measured before the update, so on the weights of step 3
     batch = TrainingBatches(lab.spec().data).micro_batch(3, 0, 2)

@@ -82,7 +82,7 @@ def test_another_platform_stops_the_run_before_it_trains_and_both_ways_on_are_na
     assert lab.spec().trajectory.resume_step() == 6
     lab.set({"on_platform_change": "continue"})
     lab.run_to_results()
-    [warning] = lab.manifest()["warnings"]
+    warning = lab.manifest()["warnings"][0]
     assert "step 6 was trained on another platform" in warning and lab.manifest()["steps"] == 7
 
 

@@ -6,6 +6,7 @@ import torch
 from torch import nn
 
 from training.devices.catalog import find_gpu
+from training.model.config import count_experts
 from training.model.structure import logical_size, output_layer_of
 
 TRIAL_SIZES = (256, 512, 1024, 2048, 4096)
@@ -37,7 +38,7 @@ def listed_peak_flops(device: torch.device) -> float | None:
     return gpu.teraflops * 1e12 if gpu and gpu.teraflops else None
 
 
-def flops_per_token(model: nn.Module, sequence_length: int) -> int:
+def flops_per_token(model: nn.Module, sequence_length: int, *, all_trained: bool = False) -> int:
     """PaLM's count: 6 per weight in a matrix product (4 if frozen), and 12 x blocks x width x length for attention."""
     config = getattr(model, "config", None)
     config = config.get_text_config() if config is not None and hasattr(config, "get_text_config") else config
@@ -47,9 +48,9 @@ def flops_per_token(model: nn.Module, sequence_length: int) -> int:
     for name, parameter in model.named_parameters():
         if parameter.ndim >= 2 and id(parameter) not in lookups:
             weights = logical_size(parameter)
-            if parameter.ndim == 3 and "experts" in name:
+            if parameter.ndim == 3 and ("experts" in name or len(parameter) == count_experts(config)):
                 weights = weights // len(parameter) * getattr(config, "num_experts_per_tok", len(parameter))
-            total += weights * (6 if parameter.requires_grad else 4)
+            total += weights * (6 if parameter.requires_grad or all_trained else 4)
     if heads := getattr(config, "num_attention_heads", None):
         width = heads * (getattr(config, "head_dim", None) or getattr(config, "hidden_size", 0) // heads)
         total += 12 * getattr(config, "num_hidden_layers", 0) * width * sequence_length

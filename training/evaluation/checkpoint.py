@@ -1,7 +1,6 @@
 """All that is measured on one checkpoint, outside the trainer."""
 
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -16,6 +15,7 @@ from training.store.backends import read_backends
 from training.store.checkpoints import Checkpoint
 from training.unsharded.model import load_model
 from training.unsharded.scorer import Scorer
+from training.unsharded.speech import stop_ids, tokenizer_as_trained
 from training.unsharded.weights import StoredWeights
 
 
@@ -23,7 +23,6 @@ def evaluate_checkpoint(
     spec: RunSpec, checkpoint: Checkpoint, split: Split, gpus: int, partial: dict[str, Any] | None = None
 ) -> Iterator[dict[str, Any]]:
     """Yields what it has before each part that may fail, and the whole at the end. It goes on from `partial`."""
-    weights = StoredWeights(checkpoint)
     trained_on = setup_of(checkpoint).get("hardware", {}).get("device") or spec.settings.resources.device
     backends = read_backends(checkpoint.lineage, trained_on) or _presumed_backends(spec, trained_on)
     torch.set_num_threads(backends["cpu_threads"])
@@ -31,30 +30,46 @@ def evaluate_checkpoint(
     devices = [torch.device("cuda", index) for index in range(gpus)] or [torch.device("cpu")]
     precision = backends["precision"]
 
-    def load(stored: StoredWeights) -> Any:
-        return load_model(spec.engine, stored, devices, precision, checkpoint.results)
+    def load(averaged: bool) -> Any:
+        return load_model(
+            spec.engine, StoredWeights(checkpoint, averaged=averaged), devices, precision, checkpoint.results
+        )
 
+    # The weights that are exported come last, so that samples and tasks get them while only one model is held.
+    kinds = sorted({False, bool(spec.engine.train.ema)}, reverse=not spec.settings.export.ema)
     if outcome := partial:
-        model = load(weights)
+        model = load(kinds[-1])
     else:
-        scorer = Scorer(spec.engine, devices, precision, checkpoint.results)
+        scorer, found = Scorer(spec.engine, devices, precision, checkpoint.results), dict[bool, Any]()
         if spec.references:
             device = torch.cuda.get_device_name(0) if gpus else backends["cpu_threads"]
-            scorer.provide_references(spec.references / fingerprint(precision, device), evaluated_pairs(spec, split))
-        # First, so that only one model is held at a time.
-        averaged = spec.engine.train.ema and evaluate_loss(
-            spec, split, scorer.sums_of(load(StoredWeights(checkpoint, averaged=True)))
-        )
-        outcome = evaluate_loss(spec, split, scorer.sums_of(model := load(weights)))
-        assert outcome is not None
-        outcome = with_average(outcome, averaged) if averaged else outcome
-    settings, tokenizer = spec.settings.evaluation, Path(spec.engine.tokenizer)
+            folder = spec.references / fingerprint(precision, device)
+            scorer.provide_references(folder, evaluated_pairs(spec, split), spec.read_in_place)
+        for averaged in kinds:
+            model = None
+            found[averaged] = evaluate_loss(spec, split, scorer.sums_of(model := load(averaged)))
+        outcome = with_average(found[False], found[True]) if True in found else found[False]
+    settings, engine = spec.settings.evaluation, spec.engine
     if split == "validation" and settings.generation and "samples" not in outcome:
         yield outcome | {"lacks": "samples"}
-        outcome["samples"] = generate_samples(model, tokenizer, settings.generation, spec.settings.data.sequence_length)
+        outcome["samples"] = generate_samples(
+            model,
+            tokenizer_as_trained(engine),
+            settings.generation,
+            engine.sequence_length,
+            stops=stop_ids(engine),
+            is_chat_model=engine.is_chat_model,
+        )
     if split == "validation" and settings.tasks:
         yield outcome | {"lacks": "task scores"}
-        outcome["rows"] += score_tasks(model, tokenizer, settings.tasks, settings.micro_batch_size)
+        outcome["rows"] += score_tasks(
+            model,
+            tokenizer_as_trained(engine),
+            settings.tasks,
+            settings.micro_batch_size,
+            stops=stop_ids(engine),
+            is_chat_model=engine.is_chat_model,
+        )
     yield outcome
 
 

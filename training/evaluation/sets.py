@@ -2,22 +2,30 @@
 
 from collections.abc import Iterator
 from functools import cached_property
+from pathlib import Path
 from typing import Literal
 
 import numpy as np
 
-from training.batches.corpus import Corpus
+from training.batches.corpus import Corpus, Subset
 from training.batches.samples import MicroBatch, Samples, stack
 from training.batches.shards import StoredShard
+from training.errors import UserError
 from training.settings.data import Data
 from training.settings.resolved import DataSpec
+from training.store.entries import is_whole
+from training.store.files import read_json
 
 Split = Literal["validation", "test"]
+SEEN = "seen.json"
+Seen = dict[str, list[int]]
+"""By source, the numbers of the documents that training sees too, or nearly."""
 
 
 class EvaluationSet:
-    def __init__(self, corpus: Corpus, settings: Data, limit: int | None) -> None:
-        self.corpus, self.settings, self.samples = corpus, settings, Samples(corpus, settings)
+    def __init__(self, corpus: Corpus, settings: Data, name: str, limit: int | None) -> None:
+        self.settings, self.samples = settings, Samples(corpus, settings, settings.batching_of(name))
+        self.corpus = self.samples.corpus
         self.count = len(self.samples) if limit is None else min(limit, len(self.samples))
 
     def __len__(self) -> int:
@@ -46,17 +54,59 @@ class EvaluationSet:
         return size / tokens if size and tokens else None
 
 
-def evaluation_sets(spec: DataSpec, split: Split, samples: int | None) -> dict[str, EvaluationSet]:
-    """By source name. With a holdout, each training source's held-out part is a validation set."""
+def evaluated_corpora(spec: DataSpec, split: Split) -> dict[str, Corpus]:
+    """By source name. With a holdout, each training source's held-out part is validated on."""
     settings = spec.settings
     held_out = settings.training_sources() if split == "validation" and settings.holdout else []
     corpora = {name: Corpus(spec.sources[name], settings.holdout, held_out=True) for name in held_out}
     corpora |= {name: Corpus(spec.sources[name]) for name in getattr(settings, split) if name not in held_out}
-    return {name: EvaluationSet(corpus, settings, samples) for name, corpus in sorted(corpora.items())}
+    return dict(sorted(corpora.items()))
+
+
+def evaluation_sets(
+    spec: DataSpec, split: Split, samples: int | None, seen: Seen | None = None
+) -> dict[str, EvaluationSet]:
+    """A holdout is without what training sees. A named source stays whole, to be compared with others' figures."""
+    return {
+        name: EvaluationSet(
+            _unseen(corpus, (seen or {}).get(name, [])) if is_held_out(corpus) else corpus, spec.settings, name, samples
+        )
+        for name, corpus in evaluated_corpora(spec, split).items()
+    }
+
+
+def unseen_sets(spec: DataSpec, split: Split, samples: int | None, seen: Seen) -> dict[str, EvaluationSet]:
+    """Of the named sources of which training sees a part, the other part."""
+    return {
+        name: EvaluationSet(_unseen(corpus, seen[name]), spec.settings, name, samples)
+        for name, corpus in (evaluated_corpora(spec, split) if seen else {}).items()
+        if name in seen and not is_held_out(corpus)
+    }
+
+
+def read_seen(check: Path, split: Split) -> Seen:
+    """The check has found them."""
+    if not is_whole(check):
+        raise UserError(f"{check} is no longer in the store; run the same command again")
+    return read_json(check / SEEN, {}).get(split, {})
+
+
+def is_held_out(corpus: Corpus) -> bool:
+    return any(part.held_out for part in corpus.parts)
+
+
+def _unseen(corpus: Corpus, seen: list[int]) -> Corpus:
+    return corpus.without(np.array(seen, np.int64))
 
 
 def document_records(corpus: Corpus, in_order: bool = True) -> Iterator[np.ndarray]:
     """The DOCUMENT records of a corpus, a shard at a time. Megatron data has none."""
+    if isinstance(corpus, Subset):
+        passed = 0
+        for records in document_records(corpus.whole):
+            yield records[~np.isin(passed + np.arange(len(records)), corpus.left_out)]
+            passed += len(records)
+        return
     for part in corpus.parts:
         if isinstance(part.shard, StoredShard):
             table, border = part.shard.table, part.held_out_documents

@@ -7,7 +7,7 @@ import difflib
 import os
 import random
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from functools import cache
 from itertools import islice, takewhile
@@ -18,6 +18,7 @@ from unittest.mock import patch
 
 from training.errors import UserError
 from training.settings.services import Generation, Tasks
+from training.tokenizing.chat_template import TEMPLATE_DATE
 
 # For a metric whose standard error has no formula, such as perplexity. This many leave it uncertain by about 2%.
 BOOTSTRAP_DRAWS = 1000
@@ -33,19 +34,26 @@ def check_tasks(tasks: Tasks) -> None:
             raise UserError(f"evaluation.tasks: lm-eval has no task `{name}`. {advice}")
 
 
-def score_tasks(model: Any, tokenizer: Path, tasks: Tasks, batch_size: int) -> list[dict[str, Any]]:
+def score_tasks(
+    model: Any, tokenizer: Any, tasks: Tasks, batch_size: int, *, stops: Sequence[int] = (), is_chat_model: bool = False
+) -> list[dict[str, Any]]:
     """A row (source, metric, value) per score and standard error of each task, subtask and group."""
     check_tasks(tasks)
     from lm_eval import simple_evaluate
     from lm_eval.models.huggingface import HFLM
 
+    if stops and hasattr(model, "generation_config"):
+        model.generation_config.eos_token_id = list(stops)
+    in_chat = is_chat_model if tasks.chat is None else tasks.chat
     with _undisturbed(model), _in_this_process():
         results = simple_evaluate(
-            HFLM(model, tokenizer=_load_tokenizer(tokenizer), backend="causal", batch_size=batch_size),
+            HFLM(model, tokenizer=tokenizer, backend="causal", batch_size=batch_size),
             tasks=list(dict.fromkeys(tasks.names)),
             task_manager=_task_manager(tasks),
             num_fewshot=tasks.num_fewshot,
             limit=tasks.limit,
+            apply_chat_template=in_chat,
+            fewshot_as_multiturn=in_chat,
             bootstrap_iters=BOOTSTRAP_DRAWS,
             log_samples=False,
         )
@@ -58,7 +66,13 @@ def score_tasks(model: Any, tokenizer: Path, tasks: Tasks, batch_size: int) -> l
 
 
 def generate_samples(
-    model: Any, tokenizer: Path, generation: Generation, sequence_length: int | None = None
+    model: Any,
+    codec: Any,
+    generation: Generation,
+    sequence_length: int | None = None,
+    *,
+    stops: Sequence[int] = (),
+    is_chat_model: bool = False,
 ) -> list[dict[str, str]]:
     """Greedy, and by forward passes alone: a checkpoint's own generation settings have no say.
 
@@ -66,16 +80,23 @@ def generate_samples(
     """
     import torch
 
-    codec = _load_tokenizer(tokenizer)
     context = getattr(getattr(model, "config", None), "max_position_embeddings", None) or sequence_length or sys.maxsize
     samples = []
     with _undisturbed(model), torch.no_grad():
         for prompt in generation.prompts:
-            ids = codec.encode(prompt, add_special_tokens=False)
-            if (with_specials := codec.encode(prompt))[:1] == [codec.bos_token_id] and with_specials[:1] != ids[:1]:
+            is_plain = not any(
+                token.content in prompt for token in codec.added_tokens_decoder.values() if token.special
+            )
+            text, turn = prompt, [{"role": "user", "content": prompt}]
+            if generation.chat or (generation.chat is None and is_chat_model and is_plain):
+                text = codec.apply_chat_template(
+                    turn, tokenize=False, add_generation_prompt=True, strftime_now=TEMPLATE_DATE.strftime
+                )
+            ids = codec.encode(text, add_special_tokens=False)
+            if (with_specials := codec.encode(text))[:1] == [codec.bos_token_id] and with_specials[:1] != ids[:1]:
                 ids.insert(0, codec.bos_token_id)
             tokens = islice(_greedy_tokens(model, ids, context, len(codec)), generation.max_new_tokens)
-            written = list(takewhile(lambda token: token != codec.eos_token_id, tokens))
+            written = list(takewhile(lambda token: token not in (codec.eos_token_id, *stops), tokens))
             # Decoded alone, the continuation could lose its leading space.
             samples.append({"prompt": prompt, "text": codec.decode(ids + written)[len(codec.decode(ids)) :]})
     return samples
@@ -129,14 +150,8 @@ def _index_tasks(include_path: str | None, *, built_in: bool) -> Any:
     try:
         from lm_eval.tasks import TaskManager
     except ImportError:
-        raise UserError("evaluation.tasks needs lm-evaluation-harness: pip install 'samerun[tasks]'") from None
+        raise UserError("evaluation.tasks needs lm-evaluation-harness: pip install lm-eval accelerate") from None
     return TaskManager(include_path=include_path, include_defaults=built_in)
-
-
-def _load_tokenizer(folder: Path) -> Any:
-    from transformers import AutoTokenizer
-
-    return AutoTokenizer.from_pretrained(folder, local_files_only=True)
 
 
 @contextmanager

@@ -7,17 +7,21 @@ from typing import Any
 import torch
 from safetensors.torch import save_model as save_safetensors
 from torch import nn
-from transformers import AutoTokenizer, GenerationConfig
+from transformers import GenerationConfig
 from transformers.utils.logging import disable_progress_bar
 
 from training.errors import UserError
-from training.model.build import user_arguments
-from training.model.config import includes_eos, is_user_model, stored_values
+from training.model.build import build_model, user_arguments
+from training.model.config import is_user_model, stored_values
+from training.model.new_tokens import fold_shifts
 from training.model.on_disk import large_tensors_on_disk
-from training.model.vocabulary import read_vocabulary
+from training.run.adapter_base import OWN_BASE
+from training.run.spec import WHOLE_MODEL
 from training.settings.resolved import EngineSpec
 from training.store.files import write_json
+from training.tokenizing.vocabulary import new_token_ids, read_vocabulary
 from training.unsharded.model import Weights, blank_model, restore
+from training.unsharded.speech import stop_ids, stop_ids_of_base, tokenizer_as_trained
 from training.user_files import UserFiles
 
 
@@ -35,30 +39,62 @@ def export_model(spec: EngineSpec, weights: Weights, out: Path, *, merge_adapter
         if is_user_model(spec):
             _export_user_model(spec, model, out)
         elif spec.peft and not merge_adapter:
-            _export_adapter(spec, model, out)
+            _export_adapter(unquantized, model, out)
         else:
-            _export_whole_model(spec, model.merge_and_unload() if spec.peft else model, out)
-    tokenizer = AutoTokenizer.from_pretrained(spec.tokenizer)
+            _export_whole_model(spec, _merged(model) if spec.peft else model, out)
+    tokenizer = tokenizer_as_trained(spec)
     tokenizer.init_kwargs.pop("local_files_only", None)  # else the file would tell whether this process was offline
+    tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
+    tokenizer.init_kwargs["padding_side"] = tokenizer.padding_side = "left"  # a batch is continued on the right
     tokenizer.save_pretrained(out)
 
 
+def _merged(model: Any) -> Any:
+    """An adapter on one of two tied tables has made them differ."""
+    fold_shifts(model, into=model)
+    layers = model.get_input_embeddings(), model.get_output_embeddings()
+    embedding, head = (getattr(layer, "base_layer", layer) for layer in layers)
+    if head.weight is embedding.weight and (embedding, head) != layers:
+        head.weight = nn.Parameter(head.weight.detach().clone(), requires_grad=False)
+        model.config.tie_word_embeddings = model.config.get_text_config().tie_word_embeddings = False
+    return model.merge_and_unload()
+
+
 def _export_whole_model(spec: EngineSpec, model: Any, out: Path) -> None:
-    if spec.pretrained and Path(spec.pretrained, "generation_config.json").is_file():
-        generation = GenerationConfig.from_pretrained(spec.pretrained)
-        if includes_eos(generation.eos_token_id, read_vocabulary(spec.tokenizer).eos):
-            model.generation_config = generation
+    stops, vocabulary = stop_ids(spec), read_vocabulary(spec.tokenizer)
+    if vocabulary.eos in stop_ids_of_base(spec) and Path(str(spec.pretrained), "generation_config.json").is_file():
+        model.generation_config = GenerationConfig.from_pretrained(spec.pretrained)
+    generation = model.generation_config
+    generation.eos_token_id = stops if stops[1:] else stops[0]
+    generation.pad_token_id = vocabulary.eos if vocabulary.pad is None else vocabulary.pad
+    if getattr(config := model.config.get_text_config(), "output_router_logits", False):
+        config.output_router_logits = False  # `generate` would fail at the balancing loss
     model.save_pretrained(out)
 
 
 def _export_adapter(spec: EngineSpec, model: Any, out: Path) -> None:
-    base = spec.model.pretrained or spec.pretrained
+    """peft's files cannot say that the base has other settings, rows or stop tokens. Such a base goes along."""
+    name, revision = spec.model.pretrained, spec.model.revision
+    if _changes_its_base(spec, model):
+        name, revision = OWN_BASE, None
+        base = build_model(spec.model_copy(update={"peft": None}), "fp32")
+        fold_shifts(model, into=base)
+        stored = stored_values(spec.pretrained) if spec.pretrained else {}
+        dtype = getattr(torch, stored.get("dtype") or stored.get("torch_dtype") or "float32")
+        _export_whole_model(spec, base.to(dtype), out / OWN_BASE)
     config = model.peft_config["default"]
-    config.base_model_name_or_path, config.revision = base, spec.model.revision
-    model.get_base_model().config._name_or_path = base or ""
+    config.base_model_name_or_path, config.revision = name, revision
+    model.get_base_model().config._name_or_path = name
+    model.save_pretrained(out, save_embedding_layers=False)
+
+
+def _changes_its_base(spec: EngineSpec, model: Any) -> bool:
+    if not spec.pretrained or Path(spec.pretrained).name == WHOLE_MODEL:
+        return True
     rows = model.config.get_text_config().vocab_size
-    has_grown = spec.pretrained is not None and rows != stored_values(spec.pretrained).get("vocab_size", rows)
-    model.save_pretrained(out, save_embedding_layers=has_grown)
+    has_other_rows = new_token_ids(spec) or rows != stored_values(spec.pretrained).get("vocab_size", rows)
+    has_other_stops = set(stop_ids(spec)) - set(stop_ids_of_base(spec))
+    return bool(spec.model.settings or spec.model.sliding_window or has_other_rows or has_other_stops)
 
 
 def _export_user_model(spec: EngineSpec, model: nn.Module, out: Path) -> None:

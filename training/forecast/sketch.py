@@ -1,10 +1,12 @@
 """A run's model from its settings alone: before any data is read, a tokenizer trained or a weight downloaded."""
 
 import re
+from functools import partial
 from pathlib import Path
 
 from training.errors import UserError
 from training.fingerprint import fingerprint
+from training.hub_patience import patiently
 from training.plan.inputs import TOKENIZER_FILES
 from training.settings.resolved import EngineSpec
 from training.settings.run import Settings
@@ -49,7 +51,8 @@ def _small_files(store: Store, setting: str, name: str, revision: str | None) ->
 
     commit = read_json(store.commit_file(key), {}).get("commit", revision)
     try:
-        return Path(snapshot_download(name, revision=commit, allow_patterns=TOKENIZER_FILES, ignore_patterns=["*/*"]))
+        only = {"allow_patterns": TOKENIZER_FILES, "ignore_patterns": ["*/*"]}
+        return Path(patiently(partial(snapshot_download, name, revision=commit, **only)))
     except Exception as error:  # the client passes on the errors of whichever HTTP library it uses
         reason = str(error).strip().partition("\n")[0]
         raise UserError(f"{setting}: {name} is no folder here and cannot be fetched from the Hub: {reason}") from None

@@ -16,6 +16,7 @@ from training.errors import notify
 from training.fingerprint import fingerprint
 from training.loop.feed import Feed
 from training.run.spec import RunSpec
+from training.store.hashes import require_unchanged
 
 # Collects a value from every rank. None means that the work is to be given up, because a signal has come.
 Gather = Callable[[Any], list[Any] | None]
@@ -41,6 +42,7 @@ def provide_references(
         while pairs := list(islice(missing, dist.get_world_size())):
             if step and not count:
                 meanwhile.enter_context(engine.with_starting_weights())
+                require_unchanged(spec.read_in_place)
             own = pairs[dist.get_rank()] if dist.get_rank() < len(pairs) else None
             if (scores := gather(engine.row_log_probs(own))) is None:
                 return

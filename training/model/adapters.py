@@ -11,13 +11,13 @@ from training.model.structure import blocks_of
 from training.settings.model import Peft
 
 
-def require(package: str, key: str, extra: str) -> None:
+def require(package: str, key: str) -> None:
     if importlib.util.find_spec(package) is None:
-        raise UserError(f"{key}: needs the package {package}: pip install 'samerun[{extra}]'")
+        raise UserError(f"{key}: needs the package {package}: pip install {package}")
 
 
 def add_adapter(model: Any, settings: Peft) -> Any:
-    require("peft", "peft", "peft")
+    require("peft", "peft")
     import peft
 
     if settings.method == "lora":
@@ -56,7 +56,7 @@ def _lora_targets(model: Any, targets: list[str] | None) -> list[str] | str | No
 
 
 def quantization_config(bits: str, compute_dtype: torch.dtype) -> Any:
-    require("bitsandbytes", "model.quantization", "quantization")
+    require("bitsandbytes", "model.quantization")
     from transformers import BitsAndBytesConfig
 
     if bits == "8bit":

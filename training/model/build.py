@@ -16,12 +16,13 @@ from training.errors import UserError
 from training.fingerprint import fingerprint
 from training.model.adapters import add_adapter, quantization_config
 from training.model.config import build_config, is_user_model, model_class, padded_rows, stored_values
+from training.model.new_tokens import add_shifts
 from training.model.precision import COMPUTE_DTYPE, cast, stored_dtype
 from training.model.rotary import forget_earlier_batches
 from training.model.structure import blocks_of, trainable
 from training.model.user_code import load_definition
-from training.model.vocabulary import read_vocabulary
 from training.settings.resolved import EngineSpec
+from training.tokenizing.vocabulary import new_token_ids, read_vocabulary
 
 CPU = torch.device("cpu")
 
@@ -99,7 +100,10 @@ def _pretrained_model(spec: EngineSpec, precision: str, attention: str, device: 
         options["quantization_config"] = quantization_config(spec.model.quantization, COMPUTE_DTYPE[precision])
         options["device_map"] = {"": device}
     disable_progress_bar()
-    model = model_class(config).from_pretrained(spec.pretrained, config=stored_config, **options)
+    model, found = model_class(config).from_pretrained(
+        spec.pretrained, config=stored_config, output_loading_info=True, ignore_mismatched_sizes=True, **options
+    )
+    _require_all_weights(found)
     for module in model.modules():
         # On such a CPU, bitsandbytes would repack a 4-bit layer at its first evaluation, and lose its backward pass.
         if hasattr(module, "support_avx512bf16_for_cpu"):
@@ -107,6 +111,21 @@ def _pretrained_model(spec: EngineSpec, precision: str, attention: str, device: 
     if rows > stored_rows:
         _grow_embeddings(model, stored_rows, rows)
     return model
+
+
+def _require_all_weights(found: dict[str, Any]) -> None:
+    """transformers fills in random numbers for what it does not find."""
+    if mismatched := sorted(found["mismatched_keys"]):
+        name, stored, wanted = mismatched[0]
+        raise UserError(
+            f"model.pretrained: its {name} is {list(stored)}, and the config and model.settings make it {list(wanted)}"
+        )
+    if missing := sorted(found["missing_keys"]):
+        other = f" They have {min(found['unexpected_keys'])} instead." if found["unexpected_keys"] else ""
+        raise UserError(
+            f"model.pretrained: its files lack {len(missing)} of the model's weights, such as {', '.join(missing[:3])}."
+            f"{other} Save it with `save_pretrained`, without any wrapper such as torch.compile's or DDP's"
+        )
 
 
 @torch.no_grad()
@@ -132,6 +151,8 @@ def _prepare(model: Any, spec: EngineSpec, precision: str) -> Any:
     if spec.peft:
         with _seeded(spec.seed, "adapter"):
             model = add_adapter(model, spec.peft)
+        if ids := new_token_ids(spec):
+            add_shifts(model, ids)
         cast(trainable(model).values(), stored_dtype(precision))
     return model
 

@@ -20,7 +20,7 @@ def check_model(spec: EngineSpec, model: Any) -> None:
     if not trainable(model):
         raise UserError("model: no parameter is left to train")
     if spec.model.quantization:
-        require("bitsandbytes", "model.quantization", "quantization")
+        require("bitsandbytes", "model.quantization")
     for name, parameter in model.named_parameters():
         if parameter.ndim == 0:
             raise UserError(f"model.architecture: {name} is a scalar, which cannot be sharded. Give it the shape (1,)")
@@ -58,7 +58,10 @@ def _obstacle_to_splitting(spec: EngineSpec, model: Any) -> str | None:
 
 def _check_user_model(spec: EngineSpec, model: nn.Module) -> None:
     if spec.isolate_documents and "position_ids" not in inspect.signature(model.forward).parameters:
-        raise UserError("data.isolate_documents: your model's `forward` must take `position_ids` and mask by them")
+        raise UserError(
+            "data.isolate_documents: your model's `forward` must take `position_ids` and mask by them. Without that, "
+            "examples and conversations need `data.batching: padding`"
+        )
     if spec.model.attention != "auto" or spec.model.sliding_window:
         raise UserError("model.attention, model.sliding_window: your own class computes its attention; remove them")
 
@@ -72,7 +75,7 @@ def _check_attention(spec: EngineSpec, config: Any) -> None:
     if spec.isolate_documents and not can_isolate_documents(spec):
         raise UserError(
             f"data.isolate_documents: {config.model_type} cannot keep packed documents apart. "
-            "Turn it off, or use `data.batching: padding`; `whole` needs it too"
+            "Turn it off. Examples and conversations then need `data.batching: padding`"
         )
     text = config.get_text_config()
     heads, shared = getattr(text, "num_attention_heads", None), getattr(text, "num_key_value_heads", None)

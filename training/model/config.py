@@ -1,5 +1,6 @@
 """From the `model` settings to a transformers config."""
 
+import copy
 import difflib
 from collections.abc import Iterable
 from pathlib import Path
@@ -9,11 +10,12 @@ from transformers import CONFIG_MAPPING, MODEL_FOR_CAUSAL_LM_MAPPING, PreTrained
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 from training.errors import UserError
-from training.model.vocabulary import read_vocabulary
 from training.settings.resolved import EngineSpec
+from training.tokenizing.vocabulary import read_vocabulary
 
 # Configs accept these and fold them into `rope_parameters`.
 ROPE_SHORTHANDS = ("rope_theta", "partial_rotary_factor")
+BALANCING_KEYS, BALANCING_WEIGHT = ("router_aux_loss_coef", "aux_loss_coef"), 0.01
 
 
 def is_user_model(spec: EngineSpec) -> bool:
@@ -36,6 +38,8 @@ def build_config(spec: EngineSpec) -> PreTrainedConfig:
     _refuse_unknown_keys(settings, config_class)
     if isinstance(values.get("rope_parameters"), dict):
         values["rope_parameters"] |= {key: settings[key] for key in ROPE_SHORTHANDS if key in settings}
+        for key in {"rope_scaling", "rope_parameters"} & settings.keys():
+            settings["rope_parameters"] = _rescaled(values["rope_parameters"], settings.pop(key))
     try:
         config = config_class(**values | settings)
     except Exception as error:  # configs validate with exception classes of their own
@@ -46,7 +50,39 @@ def build_config(spec: EngineSpec) -> PreTrainedConfig:
         text.vocab_size = padded_rows(rows, spec.model.pad_vocabulary_to)
     if spec.model.sliding_window and spec.model.sliding_window < spec.sequence_length:
         _set_sliding_window(text, spec.model.sliding_window)
+    if spec.model.balance_experts and not spec.peft and count_experts(text) > 1:
+        _switch_balancing_on(text, settings)
     return config
+
+
+def _rescaled(stored: dict[str, Any], given: dict[str, Any] | None) -> dict[str, Any]:
+    """Another scaling, on the base's own theta. Some models have parameters for each kind of layer."""
+    given = copy.deepcopy(given) or {"rope_type": "default"}
+    if stored and all(isinstance(each, dict) for each in stored.values()):
+        by_layer = given if given.keys() <= stored.keys() else {"full_attention": given}
+        return stored | {kind: _rescaled(stored[kind], each) for kind, each in by_layer.items()}
+    return {key: stored[key] for key in ROPE_SHORTHANDS if key in stored} | given
+
+
+def count_experts(config: Any) -> int:
+    counts = (
+        getattr(config, key, None)
+        for key in ("num_local_experts", "num_experts", "n_routed_experts", "moe_num_experts")
+    )
+    return max((count for count in counts if isinstance(count, int)), default=0)
+
+
+def balancing_key(config: Any) -> str | None:
+    """The setting with the weight of the balancing loss, if transformers has one for this architecture."""
+    keys = BALANCING_KEYS if hasattr(config, "output_router_logits") else ()
+    return next((key for key in keys if hasattr(config, key)), None)
+
+
+def _switch_balancing_on(config: Any, settings: dict[str, Any]) -> None:
+    if (key := balancing_key(config)) and "output_router_logits" not in settings:
+        config.output_router_logits = True
+        if key not in settings and not getattr(config, key):
+            setattr(config, key, BALANCING_WEIGHT)
 
 
 def includes_eos(eos_ids: int | list[int] | None, eos: int | None) -> bool:

@@ -11,9 +11,15 @@ Choice = tuple[Tensor, Tensor]  # A router's logits, and the experts that it has
 
 
 def _routers(model: nn.Module) -> list[nn.Module]:
-    """In transformers, a router stands beside a module called `experts`."""
+    """In transformers, a router stands beside a module called `experts` or, in JetMoE, `input_linear`."""
     blocks = (dict(module.named_children()) for module in model.modules())
-    return [block[name] for block in blocks if "experts" in block for name in ("gate", "router") if name in block]
+    return [
+        block[name]
+        for block in blocks
+        if block.keys() & {"experts", "input_linear"}
+        for name in ("gate", "router")
+        if name in block
+    ]
 
 
 def has_routers(model: nn.Module) -> bool:
@@ -26,8 +32,10 @@ def watching_routers(model: Any) -> Iterator[list[Choice]]:
 
     def note(router: nn.Module, arguments: Any, output: Any) -> None:
         tensors = [each for each in (output if isinstance(output, tuple) else [output]) if isinstance(each, Tensor)]
-        logits = max((each for each in tensors if each.is_floating_point()), key=lambda each: each.shape[-1])
-        chosen = [each for each in tensors if not each.is_floating_point()]
+        logits = max(
+            (each for each in tensors if each.is_floating_point() and each.ndim > 1), key=lambda each: each.shape[-1]
+        )
+        chosen = [each for each in tensors if not each.is_floating_point() and each.ndim > 1]
         top_k = getattr(model.config.get_text_config(), "num_experts_per_tok", 1)
         choices.append((logits.flatten(0, -2).float(), chosen[0] if chosen else logits.topk(top_k).indices))
 

@@ -15,7 +15,7 @@ FP8_MULTIPLE = 16
 
 
 def check_fp8(model: nn.Module) -> None:
-    require("torchao", "train.fp8", "fp8")
+    require("torchao", "train.fp8")
     if not any(_suits(layer) for block in blocks_of(model) for layer in block.modules()):
         raise UserError(
             f"train.fp8: the model's blocks have no nn.Linear whose sizes are multiples of {FP8_MULTIPLE}, "

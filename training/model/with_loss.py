@@ -12,6 +12,7 @@ from training.model.attention import is_mask_free
 from training.model.fused_loss import linear_cross_entropy
 from training.model.inputs import Inputs, idle_inputs
 from training.model.loss_kernels import Kernel, LogitTransform, log_softmax_kernel
+from training.model.new_tokens import shifted_weight
 from training.model.objectives import Objective
 from training.model.predictions import Head, Predictions
 from training.model.structure import output_layer_of
@@ -66,7 +67,7 @@ class ModelWithLoss(nn.Module):
         layer = self.model.get_output_embeddings()
         with _intercepted(layer) as hidden:
             output = self._run_model(inputs)
-        return Head(_supervised_rows(hidden.pop(), inputs), layer.weight, layer.bias, self.transform), output
+        return Head(_supervised_rows(hidden.pop(), inputs), shifted_weight(layer), layer.bias, self.transform), output
 
     def _cross_entropy(self, head: Head, targets: Tensor, factor: float) -> tuple[Tensor, Tensor]:
         if head.weight is None:

@@ -21,6 +21,7 @@ _ABSENT = "(absent)"
 class Contest:
     halving: Halving
     contenders: list[Contender]
+    metric: str
 
 
 def find_contests(runs: dict[str, PlannedRun]) -> list[Contest]:
@@ -35,10 +36,14 @@ def find_contests(runs: dict[str, PlannedRun]) -> list[Contest]:
     contests = []
     for rivals in _grouped(entrants, halving.within):
         _require_comparable(rivals)
+        # A tokenizer with shorter tokens has the lower loss per token, however well the text is predicted.
+        metric = (
+            "bits_per_byte" if len({fingerprint(run.prepared.tokenizer.identity) for run in rivals}) > 1 else "loss"
+        )
         contenders = defaultdict(list)
         for run in rivals:
             contenders[_apart_from_seed(run, runs)].append(run.spec.name)
-        contests.append(Contest(halving, list(contenders.values())))
+        contests.append(Contest(halving, list(contenders.values()), metric))
         rivals[0].notices.extend(_doubts(contests[-1], rivals))
     return contests
 
@@ -111,9 +116,11 @@ def _yardstick(run: PlannedRun) -> dict[str, Any]:
         "data.validation": run.prepared.source_identities(data.validation),
         "data.holdout": data.holdout,
         "the sources that data.holdout takes from": run.prepared.source_identities(held_out),
-        "the tokenizer": run.prepared.tokenizer.identity,
+        "the tokenizer": None
+        if settings.objective.name in ("cross_entropy", "distill")
+        else run.prepared.tokenizer.identity,
         "data.sequence_length": data.sequence_length,
-        "data.batching": data.batching,
+        "data.batching": [data.batching_of(name) for name in held_out + data.validation],
         "evaluation.samples": settings.evaluation.samples,
         "objective": run.prepared.objective_identity,
     }

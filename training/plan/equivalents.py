@@ -6,7 +6,7 @@ stored, under that release's defaults and with its memory settings in the finger
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import product
 from pathlib import Path
 from typing import Any
@@ -22,6 +22,7 @@ from training.store.files import names_in
 from training.store.trajectory import Trajectory
 
 Identity = dict[str, Any]
+WayIn = Callable[[Path], Trajectory]
 
 
 @dataclass(frozen=True)
@@ -40,15 +41,10 @@ class FamilyFinder:
         self._runs = runs
         self._others: dict[str, list[Family]] = {}
 
-    def find(self, run: Prepared, origin: Any, way_in: Callable[[Path], Trajectory]) -> Family:
+    def find(self, run: Prepared, faults: list[str], origin: Any, way_in: WayIn) -> Family:
         """The settings' own family, unless this very run has begun in another."""
 
-        def progress(family: Family) -> tuple[bool, int]:
-            lineages = [family.folder / name for name in names_in(family.folder) if "." not in name]
-            suitable = [each for each in lineages if _has_decided(each, run.settings.resources.device, family.needs)]
-            return max((_progress(way_in(lineage)) for lineage in suitable), default=(False, 0))
-
-        written = written_identity(run)
+        progress, written = partial(progress_in, run=run, way_in=way_in), written_identity(run, faults)
         own = Family(self._runs / fingerprint(training_identity(written, run.engine.determinism), origin))
         key = fingerprint(written, origin)
         if key not in self._others:
@@ -63,6 +59,12 @@ class FamilyFinder:
     @cached_property
     def _stored(self) -> set[str]:
         return set(names_in(self._runs))
+
+
+def progress_in(family: Family, run: Prepared, way_in: WayIn) -> tuple[bool, int]:
+    lineages = [family.folder / name for name in names_in(family.folder) if "." not in name]
+    suitable = [each for each in lineages if _has_decided(each, run.settings.resources.device, family.needs)]
+    return max((_progress(way_in(lineage)) for lineage in suitable), default=(False, 0))
 
 
 def _variants(written: Identity, level: str) -> Iterator[tuple[Identity, dict[str, Any], dict[str, Any]]]:

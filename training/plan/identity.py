@@ -1,26 +1,36 @@
 """Which settings and inputs determine a run's weights, and each result derived from them."""
 
+import re
+from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 from training.fingerprint import fingerprint
 from training.plan.prepared import Prepared
 from training.run.spec import RunSpec, Split
+from training.settings.data import Data
 from training.settings.merging import LENGTHS
+from training.settings.resolved import EngineSpec
 from training.settings.run import Settings
+from training.store.validation_history import Covered
 
 
-def written_identity(run: Prepared) -> dict[str, Any]:
+def written_identity(run: Prepared, faults: Sequence[str] = ()) -> dict[str, Any]:
     """The inputs and the training settings, except what names a checkpoint: rates, skips, later batch sizes, length."""
     settings = run.settings
-    return {
-        "seed": settings.seed,
-        "tokenizer": run.tokenizer.identity,
-        "data": _training_data_identity(run),
-        "model": run.model_identity,
-        "train": settings.train.identity(without=(*LENGTHS, "batch_ramp"))
-        | {"global_batch_size": settings.train.first_batch_size},
-        "optimizer": settings.optimizer.identity(without=("lr",)),
-    } | run.objective_identity
+    return (
+        {
+            "seed": settings.seed,
+            "tokenizer": run.tokenizer.identity,
+            "data": _training_data_identity(run),
+            "model": run.model_identity,
+            "train": settings.train.identity(without=(*LENGTHS, "batch_ramp"))
+            | {"global_batch_size": settings.train.first_batch_size},
+            "optimizer": settings.optimizer.identity(without=("lr",)),
+        }
+        | run.objective_identity
+        | ({"corrected": faults} if faults else {})
+    )
 
 
 def training_identity(written: dict[str, Any], determinism: str) -> dict[str, Any]:
@@ -54,15 +64,51 @@ def evaluation_keys(run: Prepared, code: str) -> dict[Split, str]:
         if extras["tasks"]:
             extras["tasks"]["include_path"] = run.task_files_identity
         sources, held_out = run.source_identities(data.validation), data.training_sources() if data.holdout else []
-        keys["validation"] = "validation-" + fingerprint(sources, held_out, extras, common)
+        if evaluation.tasks or evaluation.generation:
+            extras |= {"chat": True} if run.engine.is_chat_model else {}
+            extras |= {"ema": True} if run.settings.export.ema else {}
+        keys["validation"] = "validation-" + fingerprint(
+            sources, held_out, extras, common + _apart(data, data.validation)
+        )
     if data.test:
-        keys["test"] = "test-" + fingerprint(run.source_identities(data.test), common)
+        keys["test"] = "test-" + fingerprint(run.source_identities(data.test), common + _apart(data, data.test))
     return keys
 
 
-def export_key(settings: Settings, validation_key: str | None, code: str) -> str:
+def _apart(data: Data, names: list[str]) -> list[str]:
+    """The batching of those sources that are not batched as the training data is."""
+    return [kind for name in names if (kind := data.batching_of(name)) != data.training_batching]
+
+
+def validations(run: Prepared, code: str) -> dict[str, Covered]:
+    """The run's key, and those that it had before any one source was added, each with the sources that it covers."""
+    data, found = run.settings.data, {}
+    held_out = data.training_sources() if data.holdout else []
+    for without in (None, *data.validation) if run.settings.validates else ():
+        names = [name for name in data.validation if name != without]
+        settings = run.settings.model_copy(update={"data": data.model_copy(update={"validation": names})})
+        if key := evaluation_keys(replace(run, settings=settings), code).get("validation"):
+            how = [run.settings.evaluation.samples, code]
+            found[key] = {
+                name: fingerprint(run.sources[name].identity, data.batching_of(name), how) for name in held_out + names
+            }
+    return found
+
+
+def export_key(settings: Settings, engine: EngineSpec, validation_key: str | None, code: str) -> str:
     best_of = [validation_key, settings.evaluation.every_steps] if settings.export.which == "best" else None
-    return "export-" + fingerprint(settings.export.identity(), best_of, code)
+    corrected = ["corrected"] * _was_exported_wrongly(settings, engine)
+    return "export-" + fingerprint(settings.export.identity(), best_of, code, *corrected)
+
+
+def _was_exported_wrongly(settings: Settings, engine: EngineSpec) -> bool:
+    """By a release: without its template or stop tokens, merged into tied tables, or as an adapter on another base."""
+    if engine.is_chat_model or any(source.chosen or "<" in (source.completion or "") for source in engine.taught):
+        return True
+    if settings.peft and settings.export.merge_adapter:
+        return any(re.search("emb|head|wte|output|word", target) for target in settings.peft.targets or [])
+    model = settings.model
+    return bool(settings.peft and (model.settings or model.sliding_window or settings.origin or not model.pretrained))
 
 
 def upload_key(spec: RunSpec, *, final: bool) -> str:

@@ -12,11 +12,12 @@ from training.plan.actions import Action, Undecided
 from training.settings.data import Source
 from training.settings.experiment import Experiment
 from training.settings.run import Settings
+from training.store.downloads import can_be_trusted
 from training.store.files import read_checked_json
 from training.store.hashes import Hashes, Stamp, stamp
 from training.store.readings import Readings
 from training.store.store import Store
-from training.tokenizing.files import DataFile, source_files
+from training.tokenizing.files import DataFile, detect, source_files
 
 TOKENIZER_FILES = ["config.json", "*token*.json", "vocab.*", "merges.txt", "*.model", "*.tiktoken", "chat_template.*"]
 MODEL_FILES = ["config.json", "generation_config.json", "model*.safetensors*"]
@@ -59,7 +60,7 @@ class Inputs:
         if self._fetches:
             raise Undecided(list(self._fetches.values()))
         self.stamps: dict[str, Stamp] = {str(path): stamp(path) for path in paths}
-        hashes = Hashes(store)
+        self._hashes = hashes = Hashes(store)
         self.digests = {path: hashes.get(path, stamped) or "" for path, stamped in self.stamps.items()}
         if unknown := sorted(path for path, digest in self.digests.items() if not digest):
             key = fingerprint([(path, self.stamps[path]) for path in unknown])
@@ -83,10 +84,24 @@ class Inputs:
             ]
         return self._described[key]
 
+    def is_one_split(self, name: str, source: Source) -> bool:
+        if source.format in ("python", "megatron"):
+            return False
+        return self._source_paths(name, source) != self._source_paths(name, source.model_copy(update={"split": "all"}))
+
+    def had_other_formats(self, source: Source, files: list[DataFile]) -> bool:
+        """Whether the store has seen one of these contents under a name that means another format."""
+        now = {(file.sha256, detect(file.path)[0]) for file in files}
+        seen = self._hashes.names_of({file.sha256 for file in files})
+        return source.format == "auto" and any((digest, detect(path)[0]) not in now for digest, path in seen)
+
     def identity(self, located: Located | None) -> Any:
         if located is None or located.origin:
             return located and located.origin
         return {path.relative_to(located.folder).as_posix(): self.digests[str(path)] for path in located.files}
+
+    def stamps_of(self, *found: Located | None) -> dict[str, Stamp]:
+        return {str(path): self.stamps[str(path)] for located in filter(None, found) for path in located.files}
 
     def model(self, settings: Settings) -> Located | None:
         name, revision = settings.model.pretrained, settings.model.revision
@@ -157,7 +172,7 @@ class Inputs:
         commit_file = self.store.commit_file(fingerprint(kind, name, revision))
         folder = self.store.entry("downloads", commit_file.stem, fingerprint(patterns)[:10])
         self.downloads.add(folder)
-        if self.store.holds(folder) and (origin := read_checked_json(commit_file)):
+        if self.store.holds(folder) and can_be_trusted(folder, patterns) and (origin := read_checked_json(commit_file)):
             return Located(folder, [], origin)
         request = {"setting": setting, "kind": kind, "name": name, "revision": revision}
         arguments = request | {"patterns": patterns, "fallback": fallback, "commit_file": commit_file, "folder": folder}

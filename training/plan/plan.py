@@ -39,6 +39,7 @@ from training.store.experiments import Membership
 from training.store.files import write_text
 from training.store.readings import Readings
 from training.store.store import Store
+from training.store.validation_history import note_validations
 
 
 @dataclass
@@ -174,6 +175,8 @@ class Planner:
             for run in {run.choice.lineage: run for run in plan.runs.values()}.values():
                 run.choice.write(self.snapshot.files)
                 note_evaluation_code(run.choice.lineage, self.snapshot.names["evaluation"])
+            for spec in plan.specs:
+                note_validations(spec.trajectory.lineage, spec.validations)
             for checkpoint in plan.corrections.superseded:
                 write_text(checkpoint.pin, "")
             claims = [self._write_run(spec) for spec in plan.specs]

@@ -11,9 +11,12 @@ from training.plan.code import Snapshot
 from training.plan.inputs import Inputs, Located, used_sources
 from training.plan.numerics import Code, code_name
 from training.plan.tokens import PlannedSource, PlannedTokenizer, TokenPlanner
+from training.run.weight_files import has_wrapped_names
 from training.settings.resolved import DataSpec, EngineSpec
 from training.settings.run import Settings
 from training.settings.train import as_released
+from training.store.files import read_checked_json
+from training.store.hashes import Stamp
 
 
 @dataclass(frozen=True)
@@ -31,6 +34,8 @@ class Prepared:
     imported_code: Code
     """The local files that the user's code imports."""
     token_code: Code
+    with_other_splits: list[str]
+    """The sources whose files are only those of one split."""
 
     def source_identities(self, names: list[str]) -> dict[str, str]:
         return {name: self.sources[name].identity for name in names}
@@ -39,6 +44,8 @@ class Prepared:
 class Check(NamedTuple):
     action: Action
     entry: Path
+    corrects: bool = False
+    """Whether it replaces a release's check, and so decides which stored evaluations still count."""
 
 
 class Preparer:
@@ -70,7 +77,7 @@ class Preparer:
         user_code, imported_code = self._snapshot.user_code(settings.user_files())
         run = Prepared(
             settings=settings,
-            engine=self._engine(settings, tokenizer.folder, pretrained, teacher),
+            engine=_inheriting(self._engine(settings, tokenizer.folder, pretrained, teacher), settings, parent),
             data=DataSpec(
                 settings=settings.data,
                 sources={name: source.tokens for name, source in sources.items()},
@@ -86,6 +93,9 @@ class Preparer:
             user_code=user_code,
             imported_code=imported_code,
             token_code=token_code,
+            with_other_splits=[
+                name for name, source in used_sources(settings).items() if self._inputs.is_one_split(name, source)
+            ],
         )
         if parent:
             _require_same_model(run, parent)
@@ -108,8 +118,11 @@ class Preparer:
             run.user_code | run.imported_code | run.objective_identity,
         )
         entry = self._inputs.store.entry("checks", key, self.check_code(run.token_code))
+        if corrects := _was_checked_wrongly(run, entry):
+            key = fingerprint(key, "corrected")
+            entry = self._inputs.store.entry("checks", key, entry.name)
         if entry in self._checks:
-            return Check(self._checks[entry], entry)
+            return Check(self._checks[entry], entry, corrects)
         surroundings = settings.resources.model_dump(mode="json", include={"container", "setup"})
         shared = fingerprint(data, settings.evaluation.samples, entry.name, surroundings)
         if shared not in self._data_checks:
@@ -119,11 +132,26 @@ class Preparer:
         action = self._checks[entry] = self._data_checks[shared]
         runs = action.arguments["runs"]
         if not self._inputs.store.holds(entry):
-            runs.append({"name": name, "settings": settings, "engine": run.engine, "entry": entry})
+            runs.append(
+                {
+                    "name": name,
+                    "settings": settings,
+                    "engine": run.engine,
+                    "entry": entry,
+                    "stamps": self.read_in_place(run),
+                }
+            )
             action.key = f"{key if len(runs) == 1 else fingerprint(action.key, key)}-{entry.name}"
         others = f" and {len(runs) - 1} more" if len(runs) > 1 else ""
         action.label = f"check data and model of {runs[0]['name'] if runs else name}{others}"
-        return Check(action, entry)
+        return Check(action, entry, corrects)
+
+    def read_in_place(self, run: Prepared) -> dict[str, Stamp]:
+        prefixes = [prefix for source in run.data.sources.values() for prefix in source.megatron]
+        paths = [prefix + suffix for prefix in prefixes for suffix in (".bin", ".idx")]
+        paths += [path for source in run.data.sources.values() for path in source.in_place.values()]
+        models = self._inputs.stamps_of(*self._inputs.read_in_place(run.settings))
+        return models | {path: self._inputs.stamps[path] for path in paths}
 
     def probes(self, settings: Settings) -> dict[str, str]:
         for name, probe in settings.monitor.probes.items():
@@ -144,6 +172,33 @@ class Preparer:
                 moved = values.model_copy(update={key: self._snapshot.reference(getattr(values, key))})
                 spec = spec.model_copy(update={section: moved})
         return spec
+
+
+def _inheriting(engine: EngineSpec, settings: Settings, parent: Prepared | None) -> EngineSpec:
+    """A model still speaks as it was taught in an earlier run. With `load: all`, it also trains the same rows."""
+    if parent is None or settings.origin is None:
+        return engine
+    templates = parent.engine.own_templates if settings.origin.load == "all" else engine.own_templates
+    taught = engine.taught + [source for source in parent.engine.taught if source not in engine.taught]
+    return engine.model_copy(update={"taught": taught, "own_templates": templates})
+
+
+def _was_checked_wrongly(run: Prepared, entry: Path) -> bool:
+    """By a release, which left in what was cut off or is seen in training, and counted FLOPs by the weights alone."""
+    rows = (read_checked_json(entry / "check.json") or {}).get("sources")
+    if not rows or "too_long" in rows[0]:
+        return False
+    settings, sources = run.settings, run.settings.data.sources
+    is_miscounted = settings.train.flops and (
+        settings.model.user_file() or run.engine.teacher or settings.data.has_pairs
+    )
+    seen = (
+        max(row.get("also_in_training") or 0, row.get("nearly_in_training") or 0) / row["documents"] for row in rows
+    )
+    is_cut_off = any(row["truncated"] and sources[row["source"]].supervised for row in rows)
+    return bool(
+        is_miscounted or is_cut_off or any(0 < share < 1 for share in seen) or has_wrapped_names(run.engine.pretrained)
+    )
 
 
 def _require_work_for_all_ranks(settings: Settings) -> None:
@@ -190,7 +245,8 @@ def changed_sampling(settings: Settings, parent: Settings) -> str | None:
     """With `load: all` a source goes on at its number of samples, which means nothing if it is cut up otherwise."""
     ours, theirs = settings.data, parent.data
     common = [name for name in ours.training_sources() if name in theirs.training_sources()]
-    changed = [key for key in ("sequence_length", "holdout", "batching") if getattr(ours, key) != getattr(theirs, key)]
+    changed = [key for key in ("sequence_length", "holdout") if getattr(ours, key) != getattr(theirs, key)]
+    changed += ["batching"] * any(ours.batching_of(name) != theirs.batching_of(name) for name in common)
     if not (common and changed):
         return None
     return (

@@ -12,8 +12,9 @@ from training.loop.schedule import build_schedule
 from training.plan.actions import Action, Undecided
 from training.plan.code import Snapshot
 from training.plan.code_changes import Choice, LineageChooser
-from training.plan.equivalents import FamilyFinder
-from training.plan.identity import evaluation_keys, export_key, upload_key
+from training.plan.equivalents import Family, FamilyFinder, WayIn, progress_in
+from training.plan.faults import CUT_OFF, faults_of, has_examples_to_leave_out
+from training.plan.identity import evaluation_keys, export_key, upload_key, validations
 from training.plan.inputs import Inputs, used_sources
 from training.plan.numerics import Code, code_name, token_code
 from training.plan.prepared import Check, Prepared, Preparer, changed_sampling
@@ -24,7 +25,6 @@ from training.settings.train import obstacle_to_exact
 from training.store.evaluation_codes import evaluation_codes
 from training.store.experiments import Membership
 from training.store.files import read_json
-from training.store.hashes import Stamp
 from training.store.retention import Claim, Retention
 from training.store.store import Store
 from training.store.trajectory import Trajectory
@@ -82,7 +82,7 @@ class RunPlanner:
                 tokens = parent.prepared.token_code if parent else self.snapshot.codes["tokens"]
                 run = self.preparer.prepare(settings, parent.prepared if parent else None, tokens)
                 check = self.preparer.check(name, run)
-                if settings.needs_counts and not self.inputs.store.holds(check.entry):
+                if (settings.needs_counts or check.corrects) and not self.inputs.store.holds(check.entry):
                     uncounted[check.action] = None
                 else:
                     planned[name] = self._place(name, run, check, parent)
@@ -112,7 +112,7 @@ class RunPlanner:
                 counted = own if store.holds(own) else counted
             return _trajectory(settings, counted, lineage, start)
 
-        family = self._families.find(run, origin_identity, lambda lineage: way_in(lineage, code))
+        family, faults = self._family(run, origin_identity, lambda lineage: way_in(lineage, code))
         if family.train:
             engine_changes["train"] = run.engine.train.model_copy(update=family.train)
         choice = self._chooser.choose(name, family.folder, code, run.imported_code, settings.on_code_change, way_in)
@@ -120,7 +120,7 @@ class RunPlanner:
         if choice.adoption and (kept_tokens := token_code(choice.code)) and kept_tokens != run.token_code:
             run = self.preparer.prepare(settings, parent.prepared if parent else None, kept_tokens)
             check = self.preparer.check(name, run)
-        spec = self._spec(name, run, check.entry, trajectory, ancestors, engine_changes)
+        spec = self._spec(name, run, check.entry, trajectory, ancestors, engine_changes, faults)
         if settings.data.has_pairs:
             start_of = [run.model_identity, run.tokenizer.identity, settings.seed, origin_identity]
             own = store.entry("references", fingerprint(start_of), code_name(choice.code))
@@ -138,8 +138,24 @@ class RunPlanner:
             planned.notices.append(f"warning: run {name}: {problem}")
         return planned
 
+    def _family(self, run: Prepared, origin: Any, way_in: WayIn) -> tuple[Family, list[str]]:
+        """With the faults that set it apart from what a release has stored for these settings."""
+        faults, keeps = faults_of(run), run.settings.on_code_change == "keep"
+        if faults == [CUT_OFF] or (faults and keeps):
+            stored = self._families.find(run, [], origin, way_in)
+            if progress_in(stored, run, way_in)[1] and (keeps or not has_examples_to_leave_out(run)):
+                return stored, []
+        return self._families.find(run, faults, origin, way_in), faults
+
     def _spec(
-        self, name: str, run: Prepared, checked: Path, way: Trajectory, ancestors: list[Trajectory], engine: dict
+        self,
+        name: str,
+        run: Prepared,
+        checked: Path,
+        way: Trajectory,
+        ancestors: list[Trajectory],
+        engine: dict,
+        faults: list[str],
     ) -> RunSpec:
         settings, present = run.settings, self.snapshot.names["evaluation"]
         keys = evaluation_keys(run, present)
@@ -152,6 +168,7 @@ class RunPlanner:
             trajectory=way,
             checkpoint=Retention(**retention),
             ranked_by=keys.get("validation"),
+            ranks_averaged=settings.export.ema,
             ranked_by_earlier=[each["validation"] for each in earlier.values() if "validation" in each],
         )
         spec = RunSpec(
@@ -163,9 +180,12 @@ class RunPlanner:
             ancestors=ancestors,
             evaluation_keys=keys,
             earlier_evaluation_keys=earlier,
-            export_key=export_key(settings, keys.get("validation"), self.snapshot.names["export"]),
+            validations=validations(run, present),
+            faults=faults,
+            export_key=export_key(settings, run.engine, keys.get("validation"), self.snapshot.names["export"]),
             check=checked,
-            read_in_place=self._read_in_place(run),
+            read_in_place=self.preparer.read_in_place(run),
+            task_files=self.inputs.stamps_of(self.inputs.task_files(settings)),
             probes=self.preparer.probes(settings),
             provenance=self._provenance(run, way),
             code=self.snapshot.folder,
@@ -186,14 +206,6 @@ class RunPlanner:
         allocation = [resources.gpu, nodes, ranks, spec.settings.evaluation.inline]
         key = fingerprint(spec.check.parent.name, allocation, spec.settings.optimizer.backend)
         return self.inputs.store.entry("checks", key, spec.check.name)
-
-    def _read_in_place(self, run: Prepared) -> dict[str, Stamp]:
-        prefixes = [prefix for source in run.data.sources.values() for prefix in source.megatron]
-        paths = [prefix + suffix for prefix in prefixes for suffix in (".bin", ".idx")]
-        paths += [path for source in run.data.sources.values() for path in source.in_place.values()]
-        for located in self.inputs.read_in_place(run.settings):
-            paths += map(str, located.files)
-        return {path: self.inputs.stamps[path] for path in paths}
 
     def _provenance(self, run: Prepared, trajectory: Trajectory) -> dict[str, Any]:
         located = {"model": self.inputs.model(run.settings), "tokenizer": self.inputs.tokenizer(run.settings)}

@@ -32,7 +32,8 @@ def stale_reasons(name: str, settings: Settings, plan: Plan, results: Path) -> l
         reasons += _changed_settings(settings, manifest) + _changed_inputs(spec, manifest) if manifest else []
     if not (plan.is_final or spec.halved or run.stored.is_trained or run.stored.diverged):
         reasons.append(f"the rest is known only after this: {plan.goals[0].label}")
-    reasons += [notice.removeprefix(f"run {name}: ") for notice in run.notices if not notice.startswith("warning")]
+    notices = [*run.notices, *(notice for notice in plan.corrections.notices if notice.startswith(f"run {name}: "))]
+    reasons += [notice.removeprefix(f"run {name}: ") for notice in notices if not notice.startswith("warning")]
     preparing = Counter(action.label for action in with_needs(run.check.needs))
     reasons += [f"still to do: {label}" + f" ({count} jobs)" * (count > 1) for label, count in preparing.items()]
     stages = {action.stage for action in plan.actions if action.spec and action.spec.name == name}

@@ -7,10 +7,12 @@ from typing import Any
 from training.fingerprint import fingerprint
 from training.plan.actions import Action, Undecided
 from training.plan.inputs import Inputs
+from training.settings.data import Source
 from training.settings.resolved import SourceTokens
 from training.settings.run import Settings
 from training.store.files import read_checked_json
-from training.tokenizing.pieces import CHAT_VERSION, SUMMARY, Piece, cut, whole
+from training.store.hashes import Stamp
+from training.tokenizing.pieces import CHAT_VERSION, READING_VERSION, SUMMARY, Piece, cut, whole
 
 
 @dataclass(frozen=True)
@@ -18,6 +20,8 @@ class PlannedTokenizer:
     folder: Path
     identity: Any
     needs: list[Action] = field(default_factory=list)
+    stamps: dict[str, Stamp] = field(default_factory=dict)
+    """Of a user's folder."""
 
 
 @dataclass(frozen=True)
@@ -27,7 +31,7 @@ class PlannedSource:
     """A fingerprint of the documents, whatever their path and however they are cut into pieces."""
     needs: list[Action] = field(default_factory=list)
     faulty_entries: list[Path] = field(default_factory=list)
-    """Those in which the first release got tokens or masks wrong, and that others have replaced."""
+    """Those in which a release got tokens or masks wrong, and that others have replaced."""
 
 
 class TokenPlanner:
@@ -44,7 +48,9 @@ class TokenPlanner:
 
     def tokenizer(self, settings: Settings) -> PlannedTokenizer:
         if located := self.inputs.tokenizer(settings):
-            return PlannedTokenizer(located.folder, self.inputs.identity(located))
+            return PlannedTokenizer(
+                located.folder, self.inputs.identity(located), stamps=self.inputs.stamps_of(located)
+            )
         assert settings.tokenizer and settings.tokenizer.train
         data, names = settings.data, settings.data.training_sources()
         key = fingerprint(
@@ -83,7 +89,9 @@ class TokenPlanner:
             files = self.inputs.files(name, source)
             content = fingerprint(source.reading(), [file.sha256 for file in files])
             self._identities[key] = self.inputs.readings.identity(
-                content, [whole(source, file).format for file in files]
+                content,
+                [whole(source, file).format for file in files],
+                lambda: self.inputs.had_other_formats(source, files),
             )
         return self._identities[key]
 
@@ -106,11 +114,11 @@ class TokenPlanner:
         action: Action | None = None
         pieces = cut(source, files, settings.data.piece_bytes)
         named = [self._entry("tokens", fingerprint(reading, piece.identity())) for piece in pieces]
-        entries = (
-            self._reviewed(settings, name, tokenizer, list(zip(pieces, named, strict=True)))
-            if source.messages
-            else named
-        )
+        entries, corrected = named, []
+        for version in [CHAT_VERSION] * bool(source.messages) + [READING_VERSION] * _may_be_misread(source, pieces):
+            reviewed = self._reviewed(settings, name, tokenizer, list(zip(pieces, entries, strict=True)), version)
+            corrected += [version] * (reviewed != entries)
+            entries = reviewed
         for piece, entry in zip(pieces, entries, strict=True):
             if self.inputs.store.holds(entry):
                 continue
@@ -123,6 +131,7 @@ class TokenPlanner:
                         "loaded": loaded,
                         "pieces": [],
                         "stamps": {},
+                        "tokenizer_stamps": tokenizer.stamps,
                     }
                     action = Action(
                         "tokenize", entry.parent.name, f"tokenize {name}", arguments, loading, settings.resources
@@ -145,7 +154,7 @@ class TokenPlanner:
             },
         )
         faulty = [old for old, new in zip(named, entries, strict=True) if old != new]
-        return PlannedSource(tokens, fingerprint(identity, CHAT_VERSION) if faulty else identity, list(needs), faulty)
+        return PlannedSource(tokens, fingerprint(identity, *corrected) if faulty else identity, list(needs), faulty)
 
     def _loaded(self, tokenizer: PlannedTokenizer) -> tuple[Path, list[Action]]:
         """The folder with its pipeline, and what has to run first."""
@@ -153,7 +162,7 @@ class TokenPlanner:
             return tokenizer.folder, tokenizer.needs
         entry = self._entry("tokenizers", fingerprint("pipeline", tokenizer.identity))
         if entry not in self._makers:
-            arguments = {"tokenizer": tokenizer.folder, "entry": entry}
+            arguments = {"tokenizer": tokenizer.folder, "entry": entry, "stamps": tokenizer.stamps}
             self._makers[entry] = Action(
                 "load_tokenizer", entry.parent.name, "load the tokenizer", arguments, tokenizer.needs
             )
@@ -161,13 +170,13 @@ class TokenPlanner:
         return entry, [] if self.inputs.store.holds(entry) else [self._makers[entry]]
 
     def _reviewed(
-        self, settings: Settings, name: str, tokenizer: PlannedTokenizer, pieces: list[tuple[Piece, Path]]
+        self, settings: Settings, name: str, tokenizer: PlannedTokenizer, pieces: list[tuple[Piece, Path]], version: int
     ) -> list[Path]:
-        """Conversations that the first release tokenized are read once more, and replaced only if it was wrong."""
+        """What a release may have read wrongly is read once more, and replaced only if it has."""
         entries, reviews, store = [], [], self.inputs.store
         for piece, entry in pieces:
-            review = entry.parents[1] / fingerprint(entry.parent.name, CHAT_VERSION) / entry.name
-            is_released = "chat_version" not in (read_checked_json(entry / SUMMARY) or {"chat_version": None})
+            review = entry.parents[1] / fingerprint(entry.parent.name, version) / entry.name
+            is_released = _is_suspect(read_checked_json(entry / SUMMARY), version)
             self.entries.update((entry, review) if is_released or review.exists() else ())
             if settings.on_code_change == "keep" and store.holds(entry):
                 entries.append(entry)
@@ -176,11 +185,11 @@ class TokenPlanner:
             elif is_released and not self.inputs.only_looks:
                 arguments = {"source": settings.data.sources[name], "tokenizer": tokenizer.folder, "piece": piece}
                 arguments |= {
-                    "stamps": {path: self.inputs.stamps[path] for path in piece.paths()},
+                    "stamps": {path: self.inputs.stamps[path] for path in piece.paths()} | tokenizer.stamps,
                     "old": entry,
                     "new": review,
                 }
-                label = f"compare the stored tokens of {name} with today's reading of conversations"
+                label = f"compare the stored tokens of {name} with today's reading"
                 action = Action("review", review.parent.name, label, arguments, tokenizer.needs, settings.resources)
                 action.input_bytes = piece.size
                 reviews.append(action)
@@ -189,3 +198,16 @@ class TokenPlanner:
         if reviews:
             raise Undecided(reviews)
         return entries
+
+
+def _may_be_misread(source: Source, pieces: list[Piece]) -> bool:
+    return source.supervised or any(extent.format == "text" for piece in pieces for extent in piece.extents)
+
+
+def _is_suspect(summary: dict[str, Any] | None, version: int) -> bool:
+    """Whether a piece was read before this version, and has something that is now read otherwise."""
+    if not summary or version == CHAT_VERSION:
+        return bool(summary) and "chat_version" not in (summary or {})
+    return "reading_version" not in summary and any(
+        map(summary.get, ("unread_system_fields", "dropped_thoughts", "markers"))
+    )

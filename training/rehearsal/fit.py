@@ -108,7 +108,9 @@ class Placement:
         kinds: list[Any] = [{}, sharding, *recomputing, *(sharding | kind for kind in recomputing)]
         smallest = smaller[-1] if smaller else {}
         least = kinds[-1] | smallest
-        for kind in kinds if self._with(least)._fits() else []:
+        if self.spec.exact and train.sum_group == "auto" and self.nodes == 1:  # more nodes would send more with it
+            kinds = [option for kind in kinds for option in (kind, kind | {"sum_group": 1})]
+        for kind in kinds if self._with(kinds[-1] | smallest)._fits() else []:
             if self._with(kind | smallest)._fits():
                 options = filter(None, (kind | size for size in [{}, *smaller]))
                 yield from ((_words(option), self._with(option)) for option in options)
@@ -124,7 +126,11 @@ class Placement:
         def deciding(placement: Placement) -> tuple[Any, ...]:
             train, need = placement.spec.train, placement.need()
             is_fused_otherwise = need.compiled and train.activation_checkpointing == "selective"
-            return train.context_parallel, is_fused_otherwise, placement.spec.exact and need.micro_batch_size
+            return (
+                train.context_parallel,
+                is_fused_otherwise,
+                placement.spec.exact and (need.micro_batch_size, train.sum_group),
+            )
 
         return deciding(self) != deciding(changed)
 

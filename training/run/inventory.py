@@ -9,9 +9,12 @@ from training.run.spec import EXPORT_SUMMARY, RunSpec, Split
 from training.store.chains import Stretch
 from training.store.checkpoints import Checkpoint
 from training.store.files import read_checked_json
+from training.store.ranking import METHOD, overall
 from training.store.store import Store
+from training.store.validation_history import Covered, validation_history
 
 Point = tuple[int, Split]
+RELEASED = "which also counted documents that are cut off or like training data"
 
 
 class Evaluation(NamedTuple):
@@ -72,9 +75,31 @@ class Inventory:
             for code, keys in keys_by_code:
                 key = keys.get(split)
                 if key and (content := self.result(step, key) or self.result(step, partial_key(key))):
-                    found[step, split] = Evaluation(content, code)
+                    found[step, split] = Evaluation(content, code or (RELEASED if self.is_outdated(content) else None))
                     break
         return found
+
+    def is_outdated(self, evaluation: dict[str, Any]) -> bool:
+        """Whether a release has made it, on documents that no longer count."""
+        return not METHOD.items() <= evaluation.items() and self._sets_documents_aside
+
+    @cached_property
+    def _sets_documents_aside(self) -> bool:
+        rows = (read_checked_json(self.spec.check / "check.json") or {}).get("sources", [])
+        return any(row.get("set_aside") or row.get("too_long") for row in rows if row["role"] != "train")
+
+    def rows_from_other_validations(self, step: int) -> list[dict[str, Any]]:
+        """For a gap: what was measured there on the same sources, when the run had more or fewer."""
+        wanted, rows = dict(self.spec.validations.get(self.spec.evaluation_keys["validation"], {})), []
+        for key, covered in self._other_validations.items():
+            if (same := {name for name, _ in wanted.items() & covered.items()}) and (found := self.result(step, key)):
+                rows += [row for row in found["rows"] if row["source"] in same]
+                wanted = {name: value for name, value in wanted.items() if name not in same}
+        return rows
+
+    @cached_property
+    def _other_validations(self) -> dict[str, Covered]:
+        return validation_history(self.spec.trajectory.lineage) | self.spec.validations
 
     @cached_property
     def partial_evaluations(self) -> dict[Point, dict[str, Any]]:
@@ -107,9 +132,10 @@ class Inventory:
 
     @cached_property
     def validation_losses(self) -> dict[int, float]:
-        losses = {
-            step: made.content["loss"] for (step, split), made in self.evaluations.items() if split == "validation"
-        }
+        """Of the weights that are exported. Figures from other documents cannot be ranked with today's."""
+        found = {step: made for (step, split), made in self.evaluations.items() if split == "validation"}
+        found = {step: made for step, made in found.items() if made.earlier_code != RELEASED} or found
+        losses = {step: overall(made.content, averaged=self.spec.claim.ranks_averaged) for step, made in found.items()}
         return {step: loss for step, loss in losses.items() if loss is not None}
 
     @property

@@ -34,7 +34,7 @@ def remarks(run: Inventory) -> list[str]:
     found, lost = [], set(run.lost_evaluations)
     if unmade := [step for step, split in run.gaps if (step, split) not in lost]:
         found.append(
-            f"Steps {_listed(unmade)} have no evaluation with these settings, and their weights are no longer kept."
+            f"Steps {_listed(unmade)} have no evaluation with just these settings, and their weights are not kept."
         )
     if earlier := {step: made.earlier_code for (step, _), made in run.evaluations.items() if made.earlier_code}:
         codes = ", ".join(sorted(set(earlier.values())))

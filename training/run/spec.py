@@ -12,6 +12,7 @@ from training.store.checkpoints import Checkpoint
 from training.store.hashes import Stamp
 from training.store.retention import Claim
 from training.store.trajectory import Trajectory
+from training.store.validation_history import Covered
 
 Split = Literal["validation", "test"]
 WHOLE_MODEL = "whole-model"  # the export that a run with `load: weights` starts from
@@ -39,12 +40,18 @@ class RunSpec(BaseModel, frozen=True):
     evaluation_keys: dict[Split, str] = {}
     earlier_evaluation_keys: dict[str, dict[Split, str]] = {}
     """By the name of other evaluation code, newest first: the keys that it gave the same evaluations."""
+    validations: dict[str, Covered] = {}
+    """By key, the sources of its validation, and of those that it may have had before."""
+    faults: list[str] | None = None
+    """What a release would have got wrong in it. None in the spec of such a release."""
     export_key: str
     check: Path
     references: Path | None = None
     """For preference pairs: the entry with the log-probabilities that the starting model gives them."""
     read_in_place: dict[str, Stamp] = {}
     """The user's files that jobs read where they lie, as they were when they were hashed."""
+    task_files: dict[str, Stamp] = {}
+    """The same for those that only evaluations read."""
     probes: dict[str, str] = {}
     """By name, each probe's function within the snapshot."""
     provenance: dict = {}
@@ -78,6 +85,14 @@ class RunSpec(BaseModel, frozen=True):
     @property
     def trajectory(self) -> Trajectory:
         return self.claim.trajectory
+
+    @property
+    def token_files(self) -> dict[str, Stamp]:
+        """Of `read_in_place`, those that training goes on reading after its start."""
+        sources = self.data.sources.values()
+        paths = {path for source in sources for path in source.in_place.values()}
+        paths |= {prefix + suffix for source in sources for prefix in source.megatron for suffix in (".bin", ".idx")}
+        return {path: self.read_in_place[path] for path in paths}
 
     @property
     def goal(self) -> int:

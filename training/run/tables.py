@@ -36,11 +36,9 @@ def step_rows(run: Inventory, table: str) -> Iterator[Row]:
 
 
 def evaluation_rows(run: Inventory) -> list[dict[str, Any]]:
-    return [
-        {"step": step, "split": split} | row
-        for (step, split), evaluation in run.evaluations.items()
-        for row in evaluation.content["rows"]
-    ]
+    found = {point: evaluation.content["rows"] for point, evaluation in run.evaluations.items()}
+    found |= {(step, split): run.rows_from_other_validations(step) for step, split in run.gaps if split == "validation"}
+    return [{"step": step, "split": split} | row for step, split in run.points for row in found.get((step, split), [])]
 
 
 def text_samples(run: Inventory) -> list[dict[str, Any]]:

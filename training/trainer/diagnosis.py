@@ -3,7 +3,7 @@
 import shutil
 import traceback
 
-from training.errors import UserError
+from training.errors import UserError, is_disk_full
 from training.run.spec import RunSpec
 from training.store.backends import read_backends
 
@@ -11,7 +11,6 @@ HOST_MEMORY_ADVICE = "raise resources.memory, or set train.activation_checkpoint
 # NCCL, cuBLAS and cuDNN allocate beside torch, and each has its own words for failing to.
 _OUT_OF_MEMORY = ("out of memory", "can't allocate memory", "MemoryError", "STATUS_ALLOC_FAILED", "ALLOCATION_FAILED")
 _PEER_GONE = ("Connection reset by peer", "Connection closed by peer", "Broken pipe", "remote process exited")
-_DISK_FULL = ("No space left on device", "Disk quota exceeded")
 
 
 def diagnose(error: BaseException, spec: RunSpec) -> tuple[str, str]:
@@ -21,14 +20,21 @@ def diagnose(error: BaseException, spec: RunSpec) -> tuple[str, str]:
     summary = f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0]}"
     # The compiler and torch.distributed wrap the cause, and NCCL names it on a later line.
     details = "".join(traceback.format_exception(error))
-    store = spec.trajectory.lineage
-    if any(sign in details for sign in _DISK_FULL) or shutil.disk_usage(store).free < 1 << 20:
-        return "disk full", f"there is no room in {store}; free some, for instance with `samerun gc`"
+    if is_disk_full(error) or has_no_room(spec):
+        return "disk full", no_room(spec)
     if any(sign in details for sign in _OUT_OF_MEMORY):
         return "out of memory", f"{summary}. {_memory_advice(spec)}"
     if any(sign in summary for sign in _PEER_GONE):
         return "lost rank", f"another rank ended without a word. If memory ran out, {HOST_MEMORY_ADVICE}"
     return "crashed", summary
+
+
+def has_no_room(spec: RunSpec) -> bool:
+    return shutil.disk_usage(spec.trajectory.lineage).free < 1 << 20
+
+
+def no_room(spec: RunSpec) -> str:
+    return f"there is no room in {spec.store}; free some, for instance with `samerun gc --delete`"
 
 
 def _memory_advice(spec: RunSpec) -> str:
@@ -42,6 +48,7 @@ def _memory_advice(spec: RunSpec) -> str:
     }
     costly = {"a shorter data.sequence_length": True}
     (costly if spec.engine.exact else free)["a smaller train.micro_batch_size"] = train.micro_batch_size != 1
+    costly["train.sum_group: 1"] = spec.engine.exact and spec.engine.train.sum_group != 1
     if train.activation_checkpointing == "selective" and _is_compiled(spec):
         costly["train.activation_checkpointing: true"] = free.pop("train.activation_checkpointing: true")
     kinds = {"The run goes on from its checkpoint with": free, "It gets other bits, and starts again, with": costly}

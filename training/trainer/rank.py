@@ -45,10 +45,14 @@ def run_rank(run_file: Path, watch: Watch) -> NoReturn:
     except BaseException as error:  # torch.distributed.checkpoint raises a BaseException
         reason, message = diagnose(error, spec)
         if attempt and reason == "disk full":
+            attempt.release_room()
             for draft in attempt.staging.glob("*/*/"):
                 shutil.rmtree(draft, ignore_errors=True)
         with suppress(OSError):
-            print(f"samerun: error: {message}" if reason == "error" else traceback.format_exc(), file=sys.stderr)
+            print(
+                f"samerun: error: {message}" if reason in ("error", "disk full") else traceback.format_exc(),
+                file=sys.stderr,
+            )
         if attempt:
             attempt.report_fault(rank, reason, message)
     finally:

@@ -15,6 +15,7 @@ from training.model.precision import COMPUTE_DTYPE
 from training.run.spec import RunSpec
 from training.store.attempts import Attempt
 from training.store.checkpoints import METRICS, Checkpoint, Record, format_table
+from training.store.files import read_checked_json
 
 PROGRESS_SECONDS = 1
 LOG_SECONDS = 10
@@ -28,7 +29,12 @@ class Recorder:
         self._writes, self._ranks = dist.get_rank() == 0, dist.get_world_size()
         if self._writes:
             peak = self._ranks * peak_flops(engine.device, COMPUTE_DTYPE[engine.backends.precision])
-            self._mfu_per_speed = engine.flops_per_token / peak
+            flops = (
+                (read_checked_json(spec.check / "check.json") or {})
+                .get("model", {})
+                .get("flops_per_token", engine.flops_per_token)
+            )
+            self._mfu_per_speed = flops / peak
         record = resumed.record if resumed else None
         self._tokens_seen = record.tokens_seen if record else 0
         self._device_seconds = record.device_seconds if record and record.step > self._way.start else 0.0

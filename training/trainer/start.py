@@ -73,6 +73,8 @@ def start_trainer(spec: RunSpec, attempt: Attempt, device: torch.device, watch: 
     resumed, warnings = _newest_sound_checkpoint(spec)
     hardware = common_hardware(device, spec.engine.devices_per_node)
     engine = build_engine(spec, device, hardware, resumed, attempt.staging)
+    if leads:  # they may have changed while they were read
+        require_unchanged(spec.read_in_place)
     setup = describe_setup(engine)
     warnings += check_platform(spec, setup, resumed)
     if leads:

@@ -19,6 +19,7 @@ from training.run.spec import RunSpec, Split
 from training.store.attempts import Attempt
 from training.store.checkpoints import PARTS, Checkpoint, Part
 from training.store.files import read_checked_json, write_checked_json
+from training.store.hashes import require_unchanged
 from training.store.retention import prune
 from training.trainer.monitors import Monitors
 from training.trainer.recorder import Recorder
@@ -142,6 +143,8 @@ class Trainer:
         dist.barrier()
 
     def _commit(self, parts: tuple[Part, ...], evaluations: Evaluations) -> None:
+        if self._leads:
+            require_unchanged(self.spec.token_files)
         awaited = [key for key, steps in self._awaited.items() if self.step in steps]
         self.saver.save(*self._recorder.close_draft(self.step, awaited, diverged=self._diverged), parts, evaluations)
         if parts == PARTS:

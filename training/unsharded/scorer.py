@@ -16,6 +16,7 @@ from training.model.structure import saved_weights
 from training.model.teacher import teacher_precision, teacher_spec
 from training.model.with_loss import ModelWithLoss
 from training.settings.resolved import EngineSpec
+from training.store.hashes import Stamp, require_unchanged
 from training.unsharded.model import load_model
 
 
@@ -29,10 +30,12 @@ class Scorer:
         self._teacher = self._untrained(teacher_spec(spec), teacher_precision(precision)) if spec.teacher else None
         self._references: References | None = None
 
-    def provide_references(self, folder: Path, pairs: Iterable[MicroBatch]) -> None:
+    def provide_references(self, folder: Path, pairs: Iterable[MicroBatch], stamps: dict[str, Stamp]) -> None:
         self._references, start = References(folder), None
         for pair in self._references.missing(pairs):
-            start = start or self._untrained(self._spec, self._precision)
+            if start is None:
+                start = self._untrained(self._spec, self._precision)
+                require_unchanged(stamps)
             self._references.add(pair, start.row_log_probs(to_device(pair, self._devices[0])))
         self._references.save()
 
