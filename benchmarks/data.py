@@ -84,7 +84,7 @@ def load_stage(tokenizer: Path) -> None:
     from training.stages import load_tokenizer
 
     gc.set_threshold(100_000)  # as in a job
-    load_tokenizer.run(tokenizer, tokenizer.with_name("loaded"))
+    load_tokenizer.run(tokenizer, tokenizer.with_name("loaded"), {})
 
 
 def tokenize_stage(corpus: Path, tokenizer: Path, store: Path, messages: str | None = None) -> list[str]:

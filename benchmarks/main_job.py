@@ -37,7 +37,7 @@ def start_ranks(planner: Planner, ranks: int, cache: Path) -> list[subprocess.Po
     variables |= {"TORCHINDUCTOR_CACHE_DIR": str(cache), "TRITON_CACHE_DIR": str(cache / "triton")}
     if ON_GPU and ranks > torch.cuda.device_count():
         variables["SAMERUN_GPU_COLLECTIVES"] = "gloo"
-    command = [sys.executable, "-m", "training.trainer", (planner.folder / "runs" / "main.json").absolute()]
+    command = [sys.executable, "-m", "training.trainer", str(planner.folder / "runs" / "main.json")]
     return [
         subprocess.Popen(command, cwd=REPOSITORY, env=os.environ | variables | {"RANK": rank, "LOCAL_RANK": rank})
         for rank in map(str, range(ranks))
@@ -59,7 +59,7 @@ def weights_digest(folder: Path, settings: dict[str, Any], ranks: int = 1, *, ki
         planner = planner_for(settings)
         [spec] = run_without_snakemake(planner, PREPARATION).specs
         if killed:
-            kill_after_a_save(*start_ranks(planner, 1, folder / "first cache"), spec=spec)
+            kill_after_a_save(start_ranks(planner, 1, folder / "first cache")[0], spec)
         if any(process.wait() for process in start_ranks(planner, ranks, folder / "cache")):
             sys.exit(f"{folder.name}: training has failed")
         run_without_snakemake(planner, (*PREPARATION, "evaluate", "export", "publish"))
@@ -77,7 +77,7 @@ def main() -> None:
     parser.add_argument("--text", type=Path, help="default: Python's own documentation")
     parser.add_argument("--tiny", action="store_true", help="a model for trying this out on a CPU")
     options = parser.parse_args()
-    settings = {
+    settings: dict[str, Any] = {
         "model.settings": TINY.settings | {"vocab_size": 2048} if options.tiny else LLAMA_125M,
         "data.sequence_length": TINY.length if options.tiny else 2048,
         "train.steps": 24,

@@ -55,6 +55,8 @@ def exact(title: str, seat: NewSeat, options: argparse.Namespace) -> None:
     }
     if ON_GPU:
         contenders["fast, auto"] = as_contender(seat(determinism="fast"))
+    else:  # `exact` takes smaller micro-batches, to leave work for more ranks
+        contenders["exact, 4 rows a pass"] = as_contender(seat(micro_batch_size=min(seat().shape.rows, 4)))
     race(title, contenders, [name for name in contenders if name.startswith("fast")], options.rounds)
 
 

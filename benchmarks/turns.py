@@ -1,4 +1,4 @@
-"""Contenders in processes of their own, which take one timed step when asked. Any environment with torch can run one."""
+"""Contenders in processes of their own, which take one timed step when asked. Any venv with torch can run one."""
 
 import os
 import resource
@@ -77,6 +77,8 @@ class Contender:
 
 
 def _work(pipe: Connection) -> None:
+    start = 0.0
+
     def next_turn() -> None:
         nonlocal start
         resident = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
