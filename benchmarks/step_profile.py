@@ -26,7 +26,6 @@ KINDS = {
     "attention": "attention|flash_attn",
     "the rest of the loss": "_LinearCrossEntropy",
     "optimizer": r"Optimizer\.step",
-    "the gradient's sum and norm": "samerun::",
     "FSDP's copies": "FSDP::",
     "norms, rotary embeddings, activations and the rest": "",
 }

@@ -377,7 +377,7 @@ def test_a_sweep_in_which_runs_meet_every_fate(tmp_path, open_report):
     for chart in ("loss", "validation_loss", "source_0"):
         assert axis(page, chart, "yaxis")["range"][1] < 11
     low, high = axis(page, "sweep_0", "yaxis")["range"]
-    assert 2.5 < low < high < 2.8
+    assert 2.425 < low < high < 2.725
     ticks = dict(zip(*(axis(page, "sweep_0", "xaxis")[key] for key in ("tickvals", "ticktext")), strict=True))
     marks = {trace["name"]: ticks[trace["x"][0]] for trace in traces(page, "sweep_0")[1:]}
     assert marks == {"diverged": "1e+30", "blew up": "0.1", "failed": "0.01", "halved": "3e-05"}

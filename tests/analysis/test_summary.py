@@ -44,18 +44,19 @@ def summary_rows(results):
     return list(csv.DictReader((results / "summary.csv").read_text().splitlines()))
 
 
-@pytest.mark.parametrize(("last", "final"), [("2", "3.5"), ("nan", "")])
-def test_figures_worked_out_by_hand(tmp_path, last, final):
+@pytest.mark.parametrize(("last", "final", "best"), [("2", "3.0", ("3.0", "2")), ("nan", "", ("4.0", "1"))])
+def test_figures_worked_out_by_hand(tmp_path, last, final, best):
     folder = write_run(tmp_path, "main", steps=2)
     (folder / "metrics.csv").write_text("step,loss,tokens_seen,mfu\n1,7.5,64,\n2,6.25,128,\n3,6.")
     (folder / "evaluations.csv").write_text(EVALUATIONS.format(last=last))
     write_experiment(tmp_path, ["main"], ("optimizer.lr",))
     assert summary_rows(tmp_path) == [
         {"run": "main", "state": "finished", "optimizer.lr": "0.0006", "steps": "2", "tokens": "128"}
-        | {"final_loss": "6.25", "final_validation_loss": final, "best_validation_loss": "3.0"}
-        | {"best_validation_step": "1", "test_loss": "5.0", "goodput": str((4 * 1 + 2 * 1) / (4 * 1.5 + 2 * 1))}
+        | {"final_loss": "6.25", "final_validation_loss": final, "best_validation_loss": best[0]}
+        | {"best_validation_step": best[1], "test_loss": "5.0", "goodput": str((4 * 1 + 2 * 1) / (4 * 1.5 + 2 * 1))}
         | {"final_validation_step": "2", "final_ema_loss": "", "parameters": "1300000"}
         | {"non_embedding_parameters": "1000000", "flops": str(8e6 * 128), "device_hours": str((3 + 1) / 3600)}
+        | {"bits_per_byte": "", "validation_loss.NA": "4.0", "validation_loss.2020": final and "2.0"}
     ]
 
 
@@ -83,11 +84,11 @@ def test_results_of_another_format_are_refused(tmp_path):
         read_experiment(tmp_path)
 
 
-def test_pairs_weigh_their_sources_as_tokens_do(tmp_path):
+def test_sources_of_pairs_count_equally_too(tmp_path):
     folder = write_run(tmp_path, "main", steps=2)
     (folder / "evaluations.csv").write_text(EVALUATIONS.format(last=2).replace("tokens", "pairs"))
     write_experiment(tmp_path, ["main"])
-    assert summary_rows(tmp_path)[0]["final_validation_loss"] == "3.5"
+    assert summary_rows(tmp_path)[0]["final_validation_loss"] == "3.0"
     assert [chart for chart in make_charts(read_experiment(tmp_path)) if chart.section == "objective"] == []
 
 

@@ -14,6 +14,8 @@ from tests.support.lab import make_costly, sentences, write_documents
 from training.errors import UserError
 from training.without_snakemake import PREPARATION
 
+RATE = {"optimizer.lr": 0.01}
+
 
 def test_it_is_trained_anew_with_one_notice_and_the_old_run_stays(release, new_lab, capsys):
     source = {"path": "chat.jsonl", "messages": "messages", "chat_template": TEMPLATE}
@@ -30,7 +32,7 @@ def test_it_is_trained_anew_with_one_notice_and_the_old_run_stays(release, new_l
     wrong, [old_weights] = lab.outcome(), lab.store.glob("runs/*/*/steps/*/weights")
 
     lab.set({"on_code_change": "keep"})
-    assert {action.stage for action in lab.stale()} <= {"publish", "plots", "report"}
+    assert {action.stage for action in lab.stale()} <= {"export", "publish", "plots", "report"}
     lab.set({"on_code_change": "protect"})
     make_costly(lab, hours=2)
     with pytest.raises(UserError, match=r"loss mask of source text wrong, and 2.0 device-hours are at stake"):
@@ -54,22 +56,22 @@ def test_each_corrected_run_is_stale_and_says_why_and_the_others_stay_finished(r
     reasons = {
         "cut its examples apart": chat | {"data.sequence_length": 96},
         "cut off the examples": chat
-        | {"data.batching": "padding", "data.max_too_long": 0.9, "data.sequence_length": 62},
-        "rate of pretraining": tuned | {"optimizer": {}},
-        "rope_theta": {
-            "model": {"pretrained": "base", "settings": {"rope_scaling": {"rope_type": "linear", "factor": 2.0}}}
-        },
+        | {"data.batching": "padding", "data.max_too_long": 0.9, "data.sequence_length": 44},
+        "rate of pretraining": tuned,
+        "rope_theta": RATE
+        | {"model": {"pretrained": "base", "settings": {"rope_scaling": {"rope_type": "linear", "factor": 2.0}}}},
         "balancing loss": {"model": {"architecture": "mixtral", "settings": GROUPED | {"intermediate_size": 40}}},
         "all splits": {"data.sources.text": {"path": "set"}},
         "tokens or the loss mask": {"data.sources.text": {"path": "stories.txt"}},
     }
     runs = {f"wrong-{number}": run for number, run in enumerate(reasons.values())}
-    right = {"tuned": tuned, "whole": chat | {"data.batching": "whole", "data.sequence_length": 96}}
+    right = {"tuned": tuned | RATE, "whole": chat | {"data.batching": "whole", "data.sequence_length": 80}}
     released = {
         name: {key: value for key, value in run.items() if "too_long" not in key}
         for name, run in (runs | right).items()
     }
     lab = new_lab({"train.steps": 1, "data.validation": [], "data.mixture": ["text"], "runs": released})
+    lab.set({"optimizer": {}})
     write_inputs(lab)
     write_pretrained(lab.folder / "base", "llama", vocab_size=300, rope_theta=5e5)
     for split in ("train", "test"):

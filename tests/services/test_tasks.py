@@ -142,7 +142,7 @@ def test_a_missing_folder_or_harness_is_named(tmp_path, monkeypatch):
     with pytest.raises(UserError, match="include_path: there is no folder"):
         check_tasks(Tasks(names=["a"], include_path=str(tmp_path / "absent")))
     monkeypatch.setitem(sys.modules, "lm_eval.tasks", None)
-    with pytest.raises(UserError, match=r"samerun\[tasks\]"):
+    with pytest.raises(UserError, match=r"pip install lm-eval"):
         check_tasks(Tasks(names=["a"], include_path=str(tmp_path)))
 
 

@@ -119,6 +119,8 @@ def cluster(monkeypatch, tmp_path, site):
         knobs["REVEAL"] = "\n".join(map(str, [sys.base_prefix, REPOSITORY, sys.prefix, tmp_path, *apptainer]))
         Path(name).chmod(0o755)
         subprocess.run([SCRIPT, "up", name], check=True, env=os.environ | knobs, stdout=subprocess.DEVNULL)
+        for cache in ("TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR"):  # torch sets them to folders of root's
+            monkeypatch.delenv(cache, raising=False)
         monkeypatch.setenv("SLURM_CONF", f"{name}/slurm.conf")
         monkeypatch.setenv("PATH", f"{name}/bin", prepend=os.pathsep)
         yield Cluster(Path(name), tmp_path)

@@ -19,11 +19,13 @@ RUN = {"train.steps": 200, "checkpoint": {"every_steps": 10}}
 TWO_NODES = {"resources": {"device": "cpu", "nodes": 2, "partition": "gpu", "cpu_partition": "cpu"}}
 
 
-def test_the_main_job(cluster, new_lab, faults):
+def test_the_main_job(cluster, new_lab, faults, monkeypatch):
     """As on GPUs, it is compiled and in bf16. The undisturbed run has one rank, and a compile cache of its own."""
     as_on_gpus = RUN | {"train": {"steps": 200, "precision": "bf16-mixed", "compile": True}}
     lab, alone = new_lab(as_on_gpus | {"resources": {"nodes": 2}, "evaluation.at_start": True}), new_lab(as_on_gpus)
-    alone.run_to_results()
+    with monkeypatch.context() as own:
+        own.setenv("TORCHINDUCTOR_CACHE_DIR", str(alone.folder / "compiled"))
+        alone.run_to_results()
     (lab.folder / "profiles/slurm/site.yaml").write_text("resources: {partition: gpu, setup: [export SITE=ours]}")
     faults.brake()
     call = cluster.snakemake(lab)

@@ -73,7 +73,8 @@ def test_pyxis_gets_the_image_and_every_folder_that_jobs_need(new_lab, tmp_path,
     planner.freeze(plan, "host-python")
     tokenize = next(action for action in plan.actions if action.stage == "tokenize")
     [spec] = plan.specs
-    side = shlex.split(planner.script(tokenize).read_text().splitlines()[-1])[1:]
+    private = Path(shlex.split(planner.script(tokenize).read_text().splitlines()[-1])[2])  # options may hold a secret
+    side = shlex.split(private.read_text())[1:]
     training = own_job.srun_python(spec.settings.resources, containers.for_run(spec), 1, spec.code)
     for words, folders in ((side, ["corpus", "lab 0", "scratch"]), (training, ["lab 0", "scratch"])):
         mounts = ",".join(f"{tmp_path / name}:{tmp_path / name}" for name in folders)
