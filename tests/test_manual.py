@@ -41,6 +41,7 @@ SMALLER = {
     "extends: ladder.yaml": "extends: experiments/ladder.yaml",
     "sequence_length: 8192": "sequence_length: 512",
     "dataset: org/news, revision: main, ": "",
+    "dataset: org/news": "path: news",
 }
 MODELS = ("openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M", "results/demo/runs/main/model")
 JSON_LINES = (
@@ -83,6 +84,9 @@ def write_named_files(lab):
     for suffix in (".bin", ".idx"):
         shutil.copy(lab.folder / f"data/megatron/wiki_text_document{suffix}", lab.folder)
     pyarrow.parquet.write_table(pa.Table.from_pylist(records), made("data/train-0.parquet"))
+    for part, split in enumerate(("train", "validation", "hard")):
+        table = pa.Table.from_pylist(records[part::3])
+        pyarrow.parquet.write_table(table, made(f"news/data/{split}-00000-of-00001.parquet"))
     ids = np.random.default_rng(0).integers(256, size=(200, 100), dtype="<u2")
     ids.tofile(made("train.bin"))
     header = np.array([20240520, 1, ids.size, *[0] * 253], "<i4")  # llm.c's

@@ -41,7 +41,7 @@ def test_runs_with_different_tokenizers_are_halved_and_ranked_by_bits_per_byte(n
     assert float(rows["bytes"]["final_validation_loss"]) < float(rows["words"]["final_validation_loss"])
     assert float(rows["bytes"]["bits_per_byte"]) > float(rows["words"]["bits_per_byte"])
     assert "words has the lowest validation loss in bits per byte" in (lab.results / "report.html").read_text()
-    lab.set({"halving": {"at_steps": [20], "keep": 0.5}})
+    lab.set({"halving": {"at_steps": [20], "keep": 0.5}, "train.steps": 40})
     assert {run.spec.name: bool(run.spec.halved) for run in map(lab.stored, runs)} == {
         "bytes": True,
         "words": False,
