@@ -222,7 +222,7 @@ def test_preparing_and_looking_stop_at_the_first_comparison(study, capsys):
         ({"data.validation": []}, "halving: .* needs data.validation or data.holdout"),
         ({"rollback": {}}, "halving: .* cannot have `rollback` too"),
         ({"runs": {"a": {}, "b": {"halving.keep": 0.2}}}, "halving: runs a,lr=0.1 and b,lr=0.1 have different ones"),
-        ({"runs": {"a": {}, "b": {"tokenizer.train.vocab_size": 280}}}, "differ in the tokenizer"),
+        ({"runs": {"a": {}, "b": {"data.sequence_length": 8}}}, "differ in data.sequence_length"),
         ({"runs": {"a": {}, "b": {"data.sources.held.path": "other.jsonl"}}}, "differ in data.validation"),
         ({"runs": {"a": {}, "b": {"evaluation.samples": 2}}}, "differ in evaluation.samples"),
     ],

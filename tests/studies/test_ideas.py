@@ -141,6 +141,7 @@ def test_runs_share_their_steps_and_one_check_until_their_ramps_part(new_lab):
 
 PAIRS = {"path": "pairs.jsonl", "prompt": "{start}", "chosen": " {good}", "rejected": " {bad}"}
 TUNED = {
+    "data.sequence_length": 32,
     "from": {"run": "base", "load": "weights"},
     "data": {
         "sources": {"pairs": PAIRS},
