@@ -4,7 +4,7 @@ name: llama-finetune-small
 
 model: {pretrained: stand-ins/models/llama}
 data:
-  sequence_length: 96
+  sequence_length: 112
   batching: padding
   sources:
     samsum: {path: stand-ins/data/samsum/train.jsonl}

@@ -17,6 +17,11 @@ def results(lab):
     return {run: (lab.outcome(run), lab.table("evaluations.csv", run)) for run in RUNS}
 
 
+def computing(lab):
+    """A release exported a chat model without its template, so that is always among them."""
+    return {action.label for action in lab.stale() if action.stage not in ("publish", "plots", "report")}
+
+
 def tokens(lab):
     patterns = ("tokens/*/*/*.bin", "tokens/*/*/*.idx", "tokenizers/*/*/tokenizer.json")
     files = [file for pattern in patterns for file in lab.store.glob(pattern)]
@@ -30,7 +35,10 @@ def test_tokens_losses_and_weights_are_those_of_the_release(released_lab, new_la
     assert len(tokens(lab)) > 8 and tokens(lab) == tokens(released_lab)
     ours, theirs = results(lab), results(released_lab)
     for run in RUNS:
-        assert ours[run] == theirs[run], run
+        assert ours[run][0] == theirs[run][0], run
+        # Held-out documents of `text` that are like training data no longer count, and others take their place.
+        named = [[row for row in each[run][1] if row["source"] != "text"] for each in (ours, theirs)]
+        assert [row for row in named[0] if not row["metric"].startswith("unseen_")] == named[1] != [], run
 
 
 @pytest.mark.parametrize("release", RELEASES, indirect=True)
@@ -39,7 +47,7 @@ def test_an_upgrade_recomputes_and_drops_nothing(released_lab):
     assert {row["step"] for row in before["exact-1"][1]} == {"2", "4", "6"}
     stored = tokens(lab)
     lab.run(("scan", "review"))  # conversations are read once more, and found to be right
-    assert {action.stage for action in lab.stale()} <= {"publish", "plots", "report"} and tokens(lab) == stored
+    assert computing(lab) == {"export chat"} and tokens(lab) == stored
     lab.run()
     assert results(lab) == before and lab.attempts() == len(RUNS)
     assert lab.samerun("check", "--deep") == lab.samerun("gc", "--delete") == 0 and not lab.stale()
@@ -71,9 +79,9 @@ def test_a_migration_can_be_interrupted_at_any_write(released_lab):
             Store(lab.store).open_for_writing()
         if Store(lab.store).format == 2:
             break
-        assert {action.stage for action in lab.stale()} <= {"publish", "plots", "report"}
+        assert computing(lab) == {"export chat"}
     assert interruptions > 5 and all(file.read_bytes() == content for file, content in stored.items())
-    assert {action.stage for action in lab.run().actions} == {"publish", "plots", "report"}
+    assert {action.stage for action in lab.run().actions} == {"export", "publish", "plots", "report"}
     assert results(lab) == before
 
 

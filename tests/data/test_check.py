@@ -42,7 +42,7 @@ def test_report(tmp_path, tokenizer, reference):
     }
     assert report["sources"][1].items() >= {"role": "validation", "documents": 9, "also_in_training": 3}.items()
     assert report["token_bytes"] > 2 * sum(lengths)
-    assert any("3 of the 9 validation documents of dev" in warning for warning in report["warnings"])
+    assert report["sources"][1]["set_aside"] == 3 and not any("of dev" in warning for warning in report["warnings"])
 
 
 def test_a_repeated_prefix_and_validation_on_it_are_warnings(tmp_path, tokenizer):

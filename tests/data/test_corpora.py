@@ -79,7 +79,8 @@ def test_labels_are_the_mask_and_padding_is_left_out(tmp_path, tokenizer):
     spec = build(tmp_path, tokenizer, sources={"a": source}, sequence_length=4)
     shard, start, stop = Corpus(spec.sources["a"]).document(0)
     assert shard.mask.read(start, stop).tolist() == [False, False, True, True, True]
-    assert "no row of `input_ids` holds the tokenizer's EOS" in warnings(spec)
+    with pytest.raises(UserError, match="no row of `input_ids` holds the tokenizer's EOS"):
+        warnings(spec)
     write_jsonl(tmp_path / "a.jsonl", [{"input_ids": [5, 6, 7], "labels": [6, 7, -100]}])
     with pytest.raises(UserError, match=r"a.jsonl:1: each of 'labels' must be the token's own id"):
         build(tmp_path, tokenizer, sources={"a": source})

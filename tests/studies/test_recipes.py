@@ -128,7 +128,7 @@ def test_services_get_each_step_once_across_restarts(new_lab, faults, monkeypatc
         assert set(wandb.states[first_end::2]) == {"finished"} and wandb.states[-1] == "finished"
         assert any("system.proc.memory.rssMB" in sample for sample in wandb.system_metrics)
         sent = b"".join(body for _, body in wandb.requests)
-        assert b"lab/model" in sent and b"hunter2" not in sent
+        assert b"global_batch_size" in sent and b"hunter2" not in sent and b"lab/model" not in sent
         assert not [path for path, _ in wandb.requests if "meta-data" in path]
         assert [row["step"] for row in wandb.history if "train/loss" in row] == list(range(1, 21))
         assert [row["step"] for row in wandb.history if "validation/held/loss" in row] == [10, 20]

@@ -66,7 +66,8 @@ def test_three_stages(new_lab, capsys):
         "base": {},
         "same": {"from": {"run": "base", "step": 8}},
         "cool": {"from": {"run": "base", "step": 8}, "data.mixture": {"text": 1, "more": 3}, "schedule": cooldown},
-        "tune": {"from": {"run": "cool", "load": "weights"}, "data.mixture": ["qa"], "train.steps": 3},
+        "tune": {"from": {"run": "cool", "load": "weights"}, "data.mixture": ["qa"], "train.steps": 3}
+        | {"data.sequence_length": 32},
     }
     sources = {"more": {"path": "more.jsonl"}, "qa": {"path": "more.jsonl", "prompt": "Q:", "completion": " {text}"}}
     lab = new_lab({f"data.sources.{name}": source for name, source in sources.items()})

@@ -85,18 +85,21 @@ def test_no_output_is_written_over_a_users_files(finished_lab):
 
 
 def test_nothing_private_reaches_the_results_and_no_token_the_store(finished_lab):
-    lab, site = finished_lab, {key: f"PRIVATE{key}" for key in ("account", "partition", "qos", "constraint")}
-    site |= {"sbatch": {"mail-user": "PRIVATE@lab"}, "jobs": {"export": {"account": "PRIVATE"}}}
-    site |= {"setup": ["export HF_TOKEN=SECRET"], "container": {"image": "PRIVATE.sif", "options": ["--env=A=SECRET"]}}
+    lab, site = finished_lab, {key: f"CONFIDENTIAL{key}" for key in ("account", "partition", "qos", "constraint")}
+    site |= {"sbatch": {"mail-user": "CONFIDENTIAL@lab"}, "jobs": {"export": {"account": "CONFIDENTIAL"}}}
+    site |= {
+        "setup": ["export HF_TOKEN=SECRET"],
+        "container": {"image": "CONFIDENTIAL.sif", "options": ["--env=A=SECRET"]},
+    }
     lab.set({f"resources.{key}": value for key, value in site.items()} | {"evaluation.samples": 8})
-    lab.set({"tracking.wandb": {"entity": "PRIVATE", "mode": "disabled"}})
+    lab.set({"tracking.wandb": {"entity": "CONFIDENTIAL", "mode": "disabled"}})
     lab.run()
     assert lab.samerun("bundle") == 0
     with tarfile.open(lab.results / "bundle.tar.gz") as archive:
         archive.extractall(lab.results / "unpacked", filter="data")
         assert {member.uname for member in archive} == {""}
     passed_on = {path: text for path, text in contents(lab.results).items() if path.suffix != ".py"}
-    assert [path for path, text in passed_on.items() if b"PRIVATE" in text or b"=SECRET" in text] == []
+    assert [path for path, text in passed_on.items() if b"CONFIDENTIAL" in text or b"=SECRET" in text] == []
     assert [path for path, text in contents(lab.store).items() if b"=SECRET" in text] == []
     assert {path.stat().st_mode & 0o077 for path in lab.folder.glob(".samerun/[!.]*")} == {0}
 

@@ -99,7 +99,7 @@ def _released_keys(manifest: dict[str, Any], spec: RunSpec) -> dict:
     """The first release's manifest has no keys, so its evaluations count if all that goes into them is the same."""
     then, now = manifest["config"], spec.settings  # read as settings, which gives the newer keys their defaults
     same_settings = all(
-        kind(**then[key]).model_dump() == getattr(now, key).model_dump()
+        kind(**then[key]).identity() == getattr(now, key).identity()
         for key, kind in (("evaluation", Evaluation), ("data", Data))
     )
     same_data = manifest["fingerprints"]["data"] == spec.provenance["fingerprints"]["data"]
