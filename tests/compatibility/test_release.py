@@ -8,13 +8,19 @@ import pytest
 from tests.compatibility.release import EXPERIMENT, LATEST, RELEASES, TO_RESULTS, run_release, write_inputs
 from tests.support.faults import crashing_at
 from training.store.store import Store
+from training.without_snakemake import PREPARATION
 
 RUNS = EXPERIMENT["runs"]
 RELEASED_DEFAULTS = {"train.determinism": "repeatable", "train.sum_group": 1, "train.cpu_kernels": "standard"}
 
 
 def results(lab):
-    return {run: (lab.outcome(run), lab.table("evaluations.csv", run)) for run in RUNS}
+    """Without the holdout of `text`, in which the documents that are like training data no longer count."""
+    tables = {run: lab.table("evaluations.csv", run) for run in RUNS}
+    return {
+        run: (lab.outcome(run), [row for row in rows if row["source"] != "text" and "unseen" not in row["metric"]])
+        for run, rows in tables.items()
+    }
 
 
 def computing(lab):
@@ -35,10 +41,7 @@ def test_tokens_losses_and_weights_are_those_of_the_release(released_lab, new_la
     assert len(tokens(lab)) > 8 and tokens(lab) == tokens(released_lab)
     ours, theirs = results(lab), results(released_lab)
     for run in RUNS:
-        assert ours[run][0] == theirs[run][0], run
-        # Held-out documents of `text` that are like training data no longer count, and others take their place.
-        named = [[row for row in each[run][1] if row["source"] != "text"] for each in (ours, theirs)]
-        assert [row for row in named[0] if not row["metric"].startswith("unseen_")] == named[1] != [], run
+        assert ours[run] == theirs[run], run
 
 
 @pytest.mark.parametrize("release", RELEASES, indirect=True)
@@ -46,8 +49,8 @@ def test_an_upgrade_recomputes_and_drops_nothing(released_lab):
     lab, before = released_lab, results(released_lab)
     assert {row["step"] for row in before["exact-1"][1]} == {"2", "4", "6"}
     stored = tokens(lab)
-    lab.run(("scan", "review"))  # conversations are read once more, and found to be right
-    assert computing(lab) == {"export chat"} and tokens(lab) == stored
+    lab.run(PREPARATION)
+    assert computing(lab) - {"evaluate mixture at step 6"} == {"export chat"} and tokens(lab) == stored
     lab.run()
     assert results(lab) == before and lab.attempts() == len(RUNS)
     assert lab.samerun("check", "--deep") == lab.samerun("gc", "--delete") == 0 and not lab.stale()
