@@ -12,7 +12,7 @@ test test-all: lint $(VENV)/kernels
 	pytest -n 3 --dist worksteal $(PYTEST_ARGS)
 
 test-quick: lint
-	pytest -n 3 --dist worksteal -m "not slow" $(PYTEST_ARGS)
+	pytest -n 3 --dist worksteal -m "not (slow or slurm or hub)" $(PYTEST_ARGS)
 
 lint: $(VENV)/.dev
 	ruff check .

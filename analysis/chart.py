@@ -16,7 +16,7 @@ NEUTRAL_COLOUR = "#1c2430"
 
 
 class Unrest(IntEnum):
-    """The calmest lines of a chart set the top of its frame. The others leave it, instead of flattening the rest."""
+    """How wild a line is. The y axis fits the calmest lines of a chart, so a run that exploded flattens no other."""
 
     CALM = 0
     SPIKED = 1

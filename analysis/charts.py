@@ -1,6 +1,7 @@
 """Which charts there are, and those that have the step on their x axis."""
 
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 
 import pandas as pd
 
@@ -29,17 +30,16 @@ SOURCE_METRICS = ("loss", "perplexity", "bits_per_byte", *COUNTS)
 def make_charts(experiment: Experiment) -> list[Chart]:
     """Every chart of curves or of a sweep for which there is something to draw."""
     runs = experiment.runs
-    metric, title = (
-        ("bits_per_byte", "Validation, bits per byte") if are_compared_by_bytes(runs) else ("loss", "Validation loss")
-    )
+    metric = "bits_per_byte" if are_compared_by_bytes(runs) else "loss"
+    title = "Validation loss" if metric == "loss" else "Validation, bits per byte"
     charts = [
         _per_step("loss", "loss", "Training loss", runs, "loss"),
-        _with_averaged("validation_loss", "loss", title, runs, _overall, metric),
+        _with_averaged("validation_loss", "loss", title, runs, metric),
         *(_per_step(name, "training", words, runs, column) for column, (name, words) in TRAINING_CURVES.items()),
         *_objective(runs),
         *_monitored(runs),
         _over_seeds("seeds_loss", "Training loss", runs, lambda run: run.means["loss"]),
-        _over_seeds("seeds_validation_loss", title, runs, lambda run: _overall(run, metric)),
+        _over_seeds("seeds_validation_loss", title, runs, lambda run: _validation(run, metric)),
         *_sources(runs, metric),
         *_tasks(runs),
         *sweep_charts(experiment),
@@ -57,7 +57,7 @@ def _unrest(run: Run, metric: str = "") -> Unrest:
 
 
 def _line(run: Run, curve: pd.Series, share: float = 0.5, metric: str = "") -> Line:
-    """`share` is that of the run's buckets which it may use."""
+    """The curve is thinned to this `share` of the run's buckets."""
     thinned = curves.extremes(curve.sort_index(), int(run.buckets * share))
     return Line(run.name, [run.name], thinned, unrest=_unrest(run, metric))
 
@@ -83,19 +83,23 @@ def _abandoned(run: Run, metric: str) -> Iterator[Line]:
 
 
 def _with_averaged(
-    name: str, section: Section, title: str, runs: list[Run], curve: Callable[[Run, str], pd.Series], metric: str
+    name: str, section: Section, title: str, runs: list[Run], metric: str, source: str | None = None
 ) -> Chart:
-    """The loss of the weights as trained, and that of their moving average."""
+    """The validation loss of the weights as trained, and that of their moving average."""
     share = 0.5 if section == "loss" else 0.1
-    averaged = [line for run in runs if len((line := _line(run, curve(run, f"ema_{metric}"), share, "loss")).curve)]
-    for line in averaged:
-        line.label, line.style = f"{line.label}, averaged weights", "dashed"
-    lines = [_line(run, curve(run, metric), share, "loss") for run in runs]
-    return Chart(name, section, title, lines + averaged, note="dashed: averaged weights" * bool(averaged))
+    lines = [_line(run, _validation(run, metric, source), share, "loss") for run in runs]
+    averaged = [_line(run, _validation(run, f"ema_{metric}", source), share, "loss") for run in runs]
+    averaged = [replace(each, label=f"{each.label}, averaged weights", style="dashed") for each in averaged]
+    note = "dashed: averaged weights" if any(len(line.curve) for line in averaged) else ""
+    return Chart(name, section, title, lines + averaged, note=note)
 
 
-def _overall(run: Run, metric: str) -> pd.Series:
-    return run.loss("validation", metric)
+def _validation(run: Run, metric: str, source: str | None = None) -> pd.Series:
+    """Of one source, or else the mean over all."""
+    if source is None:
+        return run.loss("validation", metric)
+    figures = run.by_source("validation", metric)
+    return figures[figures.index.get_level_values("source") == source].droplevel("source")
 
 
 def _objective(runs: list[Run]) -> Iterator[Chart]:
@@ -104,7 +108,7 @@ def _objective(runs: list[Run]) -> Iterator[Chart]:
     measured = dict.fromkeys(metric for _, metric in _validated(runs, of_tasks=False))
     parts = [metric for metric in measured if metric not in SOURCE_METRICS and not metric.startswith(("ema_", UNSEEN))]
     for number, part in enumerate(parts):
-        lines = [_line(run, _overall(run, part), 0.1) for run in runs]
+        lines = [_line(run, _validation(run, part), 0.1) for run in runs]
         yield Chart(f"validation_part_{number}", "objective", f"Validation {part}", lines)
 
 
@@ -133,35 +137,25 @@ def _validated(runs: list[Run], *, of_tasks: bool) -> list[tuple[str, str]]:
     return [(source, metric) for source, metric in pairs if ((source, "loss") not in pairs) == of_tasks]
 
 
-def _by_source(runs: list[Run]) -> Callable[[Run, str, str], pd.Series]:
-    """Looks up a run's validation curve by source and metric. It is empty if the run has none."""
-    found = {}
-    for run in runs:
-        rows = run.evaluations[run.evaluations.split == "validation"].set_index("step")
-        found[run.name] = dict(iter(rows.groupby(["source", "metric"]).value))
-    return lambda run, source, metric: found[run.name].get((source, metric), pd.Series(dtype=float))
-
-
 def _sources(runs: list[Run], shown: str) -> Iterator[Chart]:
     sources = [source for source, metric in _validated(runs, of_tasks=False) if metric == "loss"]
     if len(sources) < 2:
         return
     for number, source in enumerate(sources):
-
-        def curve(run: Run, metric: str, source: str = source) -> pd.Series:
-            figures = run.by_source("validation", metric)
-            return figures[figures.index.get_level_values("source") == source].droplevel("source").sort_index()
-
-        yield _with_averaged(f"source_{number}", "sources", f"{source}: {shown.replace('_', ' ')}", runs, curve, shown)
+        yield _with_averaged(f"source_{number}", "sources", f"{source}: {shown.replace('_', ' ')}", runs, shown, source)
 
 
 def _tasks(runs: list[Run]) -> Iterator[Chart]:
     if not (scores := _validated(runs, of_tasks=True)):
         return
-    lookup = _by_source(runs)
+    found = {}
+    for run in runs:
+        rows = run.evaluations[run.evaluations.split == "validation"].set_index("step")
+        found |= {(run.name, *score): curve for score, curve in rows.groupby(["source", "metric"]).value}
+    absent = pd.Series(dtype=float)
     for number, (task, metric) in enumerate(score for score in scores if not score[1].endswith("_stderr")):
-        lines = [_line(run, lookup(run, task, metric), 0.1) for run in runs]
+        lines = [_line(run, found.get((run.name, task, metric), absent), 0.1) for run in runs]
         if error := (task, f"{metric}_stderr") in scores:
             for run, line in zip(runs, lines, strict=True):
-                line.spread = lookup(run, task, f"{metric}_stderr").reindex(line.curve.index)
+                line.spread = found.get((run.name, task, f"{metric}_stderr"), absent).reindex(line.curve.index)
         yield Chart(f"task_{number}", "tasks", f"{task}: {metric}", lines, note="± one standard error" * error)

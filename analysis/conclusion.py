@@ -60,12 +60,10 @@ def conclude(experiment: Experiment) -> Conclusion:
     left_out = list(_left_out(settings, ranked, losses))
     if not ranked:
         return Conclusion("No run has a final loss, so there is no best setting.", left_out)
-    firsts, by_cross_entropy = [candidate.runs[0] for candidate in ranked], kind == summary.CROSS_ENTROPY
-    by_bytes = kind == summary.BITS_PER_BYTE
-    if spoiler := study.what_spoils_comparing(firsts, by_cross_entropy=by_cross_entropy, by_bytes=by_bytes):
+    ignored = summary.INDEPENDENT_OF.get(kind, ())
+    if spoiler := study.what_spoils_comparing([candidate.runs[0] for candidate in ranked], ignored):
         headline = f"There is no single best setting, because the runs differ in the {spoiler}."
-        groups = study.comparable_groups(firsts, by_cross_entropy=by_cross_entropy, by_bytes=by_bytes)
-        return Conclusion(headline, [*_winners_of_groups(ranked, groups, kind), *left_out])
+        return Conclusion(headline, [*_winners_of_groups(ranked, ignored, kind), *left_out])
     best = ranked[0]
     equals = [candidate for candidate in ranked if candidate.losses == best.losses]
     behind = [candidate for candidate in ranked if candidate.losses != best.losses]
@@ -80,9 +78,9 @@ def conclude(experiment: Experiment) -> Conclusion:
     else:
         headline = f"{best.label} is the only setting that can be ranked. Its {kind} is {_result(best)}."
     remarks += _sources([best, *behind], kind)
-    if by_bytes:
+    if kind == summary.BITS_PER_BYTE:
         remarks.append("The runs differ in their tokenizer, so their losses per token cannot be compared.")
-    if by_cross_entropy:
+    if kind == summary.CROSS_ENTROPY:
         remarks.append("The runs differ in their objective, so they are ranked by the cross-entropy, not by the loss.")
     if kind == summary.TRAINING_LOSS:
         remarks.append("Nothing was validated, so this is the loss of one last batch. Set data.holdout to do better.")
@@ -159,10 +157,10 @@ def _edges(experiment: Experiment, winners: list[Candidate]) -> Iterator[str]:
             yield f"{edge}: a lower value may be better still."
 
 
-def _winners_of_groups(ranked: list[Candidate], groups: list[list[Run]], kind: str) -> Iterator[str]:
-    by_first_run = {candidate.runs[0].name: candidate for candidate in ranked}
-    for runs in groups:
-        if len(group := [by_first_run[run.name] for run in runs]) > 1:
+def _winners_of_groups(ranked: list[Candidate], ignored: tuple[str, ...], kind: str) -> Iterator[str]:
+    """The best of each group of settings whose losses can be compared."""
+    for group in study.group_by(ranked, lambda each: tuple(study.yardstick(each.runs[0], ignored).values())).values():
+        if len(group) > 1:
             others = listed([candidate.label for candidate in group[1:]])
             yield " ".join([f"{group[0].label} has a lower {kind} than {others}: {_result(group[0])}.", *_lead(group)])
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import cycle
 
 import numpy as np
 import pandas as pd
@@ -51,15 +52,6 @@ def make_ladder(runs: list[Run]) -> Ladder | None:
     return Ladder([chart for chart in charts if chart.lines], fit, obstacle)
 
 
-def _by_size(table: pd.DataFrame) -> Iterator[tuple[float, pd.DataFrame, str]]:
-    for number, (_, rows) in enumerate(table.groupby("parameters")):
-        yield rows.parameters.iloc[0], rows, _colour(number)
-
-
-def _colour(number: int) -> str:
-    return study.PALETTE[number % len(study.PALETTE)]
-
-
 def _points(rows: pd.DataFrame, x: str) -> list[Point]:
     return [Point(*values) for values in zip(rows.run, rows[x].astype(float), rows.loss, strict=True)]
 
@@ -74,7 +66,7 @@ def _guide(label: str, x: np.ndarray, y: np.ndarray | list[float], colour: str, 
 
 
 def _against_flops(table: pd.DataFrame, fit: Fit | None) -> Iterator[Line]:
-    for size, rows, colour in _by_size(table):
+    for (size, rows), colour in zip(table.groupby("parameters"), cycle(study.PALETTE)):
         yield Line.through(f"{compact(size)} parameters", _points(rows, "flops"), colour=colour)
     if fit:
         budgets = _span(table.flops)
@@ -87,7 +79,7 @@ def _isoflop(table: pd.DataFrame, fit: Fit | None) -> Iterator[Line]:
     measured = [rows for rows in _by_budget(table) if rows.parameters.nunique() >= 3]
     budgets = [rows.flops.mean() for rows in measured] or np.geomspace(table.flops.min(), table.flops.max(), 4)
     for number, budget in enumerate(budgets):
-        label, colour = f"{scientific(float(budget))} FLOPs", _colour(number)
+        label, colour = f"{scientific(float(budget))} FLOPs", study.PALETTE[number % len(study.PALETTE)]
         if measured:
             yield Line.through(label, _points(measured[number], "parameters"), "points" if fit else "solid", colour)
         if fit:
@@ -107,7 +99,7 @@ def _by_budget(table: pd.DataFrame) -> Iterator[pd.DataFrame]:
 def _fitted(table: pd.DataFrame, fit: Fit | None) -> Iterator[Line]:
     if not fit:
         return
-    for size, rows, colour in _by_size(table):
+    for (size, rows), colour in zip(table.groupby("parameters"), cycle(study.PALETTE)):
         label, tokens = f"{compact(size)} parameters", _span(rows.tokens)
         yield Line.through(label, _points(rows, "tokens"), "points", colour)
         yield _guide(f"the law at {label}", tokens, fit.law.loss(size, tokens), colour)

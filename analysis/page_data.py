@@ -20,7 +20,8 @@ def page_data(experiment: Experiment, charts: list[Chart]) -> dict[str, Any]:
 
 def events(run: Run) -> list[dict[str, Any]]:
     """What is marked on a run's curve of the training loss."""
-    found = [(end["last_step"] or 0, "interruption", end["reason"]) for end in summary.interruptions(run)]
+    ends = summary.interruptions(run.manifest["allocations"])
+    found = [(end["last_step"] or 0, "interruption", end["reason"]) for end in ends]
     found += [(rollback["back_to"], "rollback", "rolled back to here") for rollback in run.rollbacks]
     if run.state in ("halved", "diverged", "failed"):
         found.append((run.manifest["step"], "end", run.state))

@@ -61,7 +61,7 @@ def render(experiment: Experiment, results: Path) -> str:
         by_bytes=summary.are_compared_by_bytes(runs),
         device_seconds=summary.device_seconds(allocations),
         goodput=summary.goodput(allocations),
-        interrupted=sum(allocation["reason"] not in summary.ORDINARY_ENDS for allocation in allocations),
+        interrupted=len(summary.interruptions(allocations)),
         seeds=_seed_table(runs, figures),
         ladder=ladder,
         colours=study.colours(runs),
@@ -86,21 +86,11 @@ def _template() -> jinja2.Template:
     environment = jinja2.Environment(
         loader=jinja2.FileSystemLoader(PAGE), autoescape=True, trim_blocks=True, lstrip_blocks=True
     )
-    formats = (text.decimal, text.whole, text.percent, text.compact, text.size, text.duration, text.moment)
-    helpers = (
-        text.setting_text,
-        text.short_setting,
-        name_parts,
-        text.scientific,
-        text.counted,
-        flatten,
-        study.hardware,
-        events,
-        summary.sizes,
-        shown_samples,
-        latest_evaluations,
-    )
-    environment.filters |= {function.__name__: function for function in (*formats, *helpers)}
+    for_numbers = (text.decimal, text.whole, text.percent, text.compact, text.scientific, text.counted)
+    for_units = (text.size, text.duration, text.moment)
+    for_settings = (text.setting_text, text.short_setting, name_parts, flatten)
+    for_runs = (study.hardware, events, summary.sizes, shown_samples, latest_evaluations)
+    environment.filters |= {each.__name__: each for each in (*for_numbers, *for_units, *for_settings, *for_runs)}
     environment.filters["yaml"] = lambda value: yaml.safe_dump(value, sort_keys=False, allow_unicode=True)
     environment.policies["json.dumps_kwargs"] = {"separators": (",", ":"), "allow_nan": False}
     return environment.get_template("report.html")
@@ -116,9 +106,8 @@ def _seed_table(runs: list[Run], figures: dict[str, dict[str, Any]]) -> list[dic
     for label, group in study.seed_groups(runs).items():
         table = pd.DataFrame([figures[run.name] for run in group if run.fate == "finished"], dtype=float)
         if len(table):
-            rows.append(
-                {"label": label, "finished": len(table), "of": len(group), "mean": table.mean(), "sd": table.std()}
-            )
+            counts = {"finished": len(table), "of": len(group)}
+            rows.append({"label": label, **counts, "mean": table.mean(), "sd": table.std()})
     return rows
 
 

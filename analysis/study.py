@@ -4,11 +4,12 @@ import re
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 from analysis.results import Experiment, Run
 from analysis.text import listed, setting_text
 
+T = TypeVar("T")
 # Sections that say where and how a run is watched, not what it computes.
 INCIDENTAL = ("name", "store", "on_code_change", "resources", "tracking", "upload", "checkpoint", "monitor")
 SEED_IN_NAME = re.compile(r"[,_.+-]?\bseed=?\d+|_seed=?\d+")
@@ -41,10 +42,10 @@ def deciding_settings(experiment: Experiment) -> list[str]:
     return keys
 
 
-def group_by(runs: Iterable[Run], key: Callable[[Run], Any]) -> dict[Any, list[Run]]:
+def group_by(items: Iterable[T], key: Callable[[T], Any]) -> dict[Any, list[T]]:
     groups = defaultdict(list)
-    for run in runs:
-        groups[key(run)].append(run)
+    for item in items:
+        groups[key(item)].append(item)
     return groups
 
 
@@ -89,7 +90,7 @@ def shared_name(runs: list[Run]) -> str:
     return "/".join(filter(None, [runs[0].experiment, shared]))
 
 
-def yardstick(run: Run, by_cross_entropy: bool, by_bytes: bool) -> dict[str, str]:
+def yardstick(run: Run, ignored: tuple[str, ...]) -> dict[str, str]:
     """What a run's final loss was measured with. Two losses can be compared only if all of it is the same."""
     fingerprints, rows = run.manifest["fingerprints"], run.evaluations
     if len(run.validation):
@@ -99,20 +100,16 @@ def yardstick(run: Run, by_cross_entropy: bool, by_bytes: bool) -> dict[str, str
     else:
         sources, text = set(fingerprints["data"]), [run.setting("data.mixture")]
     found = {
-        "tokenizer": None if by_bytes else fingerprints["tokenizer"],
+        "tokenizer": fingerprints["tokenizer"],
         "data that the loss is measured on": [sorted(fingerprints["data"].get(name, name) for name in sources), text],
-        "objective": None if by_cross_entropy or by_bytes else run.objective,
+        "objective": run.objective,
     }
-    return {name: setting_text(value) for name, value in found.items()}
+    return {name: setting_text(value) for name, value in found.items() if name not in ignored}
 
 
-def comparable_groups(runs: list[Run], *, by_cross_entropy: bool = False, by_bytes: bool = False) -> list[list[Run]]:
-    return list(group_by(runs, lambda run: tuple(yardstick(run, by_cross_entropy, by_bytes).values())).values())
-
-
-def what_spoils_comparing(runs: list[Run], *, by_cross_entropy: bool = False, by_bytes: bool = False) -> str:
+def what_spoils_comparing(runs: list[Run], ignored: tuple[str, ...] = ()) -> str:
     """Such as `tokenizer and objective`. Empty if these runs' losses can be compared."""
-    found = [yardstick(run, by_cross_entropy, by_bytes) for run in runs]
+    found = [yardstick(run, ignored) for run in runs]
     return " and ".join(name for name in (found[0] if found else []) if len({each[name] for each in found}) > 1)
 
 

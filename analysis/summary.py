@@ -15,6 +15,8 @@ from analysis.text import is_number, setting_text
 ORDINARY_ENDS = ("finished", "running", "diverged", "halved")
 TRAINING_LOSS, VALIDATION_LOSS, CROSS_ENTROPY = "training loss", "validation loss", "validation cross-entropy"
 BITS_PER_BYTE = "validation loss in bits per byte"
+# What runs may differ in, and still be compared by this kind of loss.
+INDEPENDENT_OF = {CROSS_ENTROPY: ("objective",), BITS_PER_BYTE: ("tokenizer", "objective")}
 
 
 def figures(run: Run) -> dict[str, Any]:
@@ -58,13 +60,13 @@ def results_of(runs: list[Run]) -> tuple[str, dict[str, float]]:
         return BITS_PER_BYTE, final_losses(runs, BITS_PER_BYTE)
     # Different objectives have different losses, but most of them also report the cross-entropy.
     objectives = {setting_text(run.objective) for run in validated}
-    all_report_it = all((run.evaluations.metric == _cross_entropy(run)).any() for run in validated)
+    all_report_it = all((run.evaluations.metric == metric_of(run, CROSS_ENTROPY)).any() for run in validated)
     kind = CROSS_ENTROPY if len(objectives) > 1 and all_report_it else VALIDATION_LOSS
     return kind, final_losses(runs, kind)
 
 
 def final_losses(runs: list[Run], kind: str, *, averaged: bool = False) -> dict[str, float]:
-    """On the validation data. A run whose last step still awaits its evaluation has none."""
+    """The final validation loss by run name. A run whose last step still awaits its evaluation has none."""
     losses = {}
     for run in runs:
         if run.fate == "finished":
@@ -81,23 +83,21 @@ def are_compared_by_bytes(runs: list[Run]) -> bool:
 
 
 def metric_of(run: Run, kind: str) -> str:
-    return {CROSS_ENTROPY: _cross_entropy(run), BITS_PER_BYTE: "bits_per_byte"}.get(kind, "loss")
+    """The name under which evaluations.csv has this kind of loss."""
+    if kind == BITS_PER_BYTE:
+        return "bits_per_byte"
+    return "cross_entropy" if kind == CROSS_ENTROPY and run.objective else "loss"
 
 
 def final_by_source(run: Run, kind: str = VALIDATION_LOSS) -> dict[str, float]:
-    """Empty with only one source."""
+    """Each source's validation loss at the last step. Empty if there is only one source."""
     figures = run.by_source("validation", metric_of(run, kind))
     final = {source: value for (step, source), value in figures.items() if step == run.manifest["step"]}
     return final if len(final) > 1 else {}
 
 
-def _cross_entropy(run: Run) -> str:
-    """The name of the metric that is its cross-entropy."""
-    return "cross_entropy" if run.objective else "loss"
-
-
 def distinct_allocations(runs: list[Run]) -> list[dict[str, Any]]:
-    """Runs with a shared trunk each list the job that trained it. Here it stands once, at its full length."""
+    """Runs that share their first steps each list the job that trained those. Here it counts once, in full."""
     allocations = sorted((each for run in runs for each in run.manifest["allocations"]), key=itemgetter("seconds"))
     return list({(each["job_id"], each["started"]): each for each in allocations}.values())
 
@@ -117,8 +117,8 @@ def sizes(run: Run) -> set[int]:
     return {allocation["ranks"] for allocation in run.manifest.get("allocations", [])}
 
 
-def interruptions(run: Run) -> list[dict[str, Any]]:
-    return [allocation for allocation in run.manifest["allocations"] if allocation["reason"] not in ORDINARY_ENDS]
+def interruptions(allocations: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    return [allocation for allocation in allocations if allocation["reason"] not in ORDINARY_ENDS]
 
 
 def write_summary(experiment: Experiment, path: Path) -> None:

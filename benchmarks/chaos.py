@@ -18,9 +18,10 @@ from pathlib import Path
 
 from benchmarks.variations import planner_for
 from training.launch import jobs
-from training.run.inventory import Inventory
+from training.plan.actions import PREPARATION
+from training.plan.without_snakemake import run_without_snakemake
 from training.store.checkpoints import METRICS
-from training.without_snakemake import PREPARATION, run_without_snakemake
+from training.store.run.inventory import Inventory
 
 STEPS_PER_KILL = 12
 # A checkpoint at nearly every step, so that many kills land in some phase of a save.
@@ -49,7 +50,7 @@ def kill_job(overrides: dict, chance: random.Random) -> Generator[str, None, Non
     """Starts a job and kills single ranks, from which it recovers by itself, until all its processes are killed."""
     planner = planner_for(overrides)
     [spec] = run_without_snakemake(planner, PREPARATION).specs
-    job, way, known = spec.job, spec.trajectory, len(spec.job.attempts())
+    job, trajectory, known = spec.job, spec.trajectory, len(spec.job.attempts())
     supervisor = int(jobs.submit(spec, planner.folder / "runs" / "main.json", "local", again=False))
 
     def wait_until(condition: Callable[[], object]) -> None:
@@ -62,17 +63,17 @@ def kill_job(overrides: dict, chance: random.Random) -> Generator[str, None, Non
         for number in itertools.count(known):
             wait_until(lambda: [attempt for attempt in job.attempts()[number:] if attempt.note("processes")])  # noqa: B023
             attempt, moment = job.attempts()[number], chance.choices(["start-up", "training"], [1, 6])[0]
-            goal = way.resume_step() + chance.randrange(STEPS_PER_KILL // 3)
+            goal = trajectory.resume_step() + chance.randrange(STEPS_PER_KILL // 3)
             if moment == "training":
-                wait_until(lambda: attempt.note("progress") and way.resume_step() >= goal)  # noqa: B023
+                wait_until(lambda: attempt.note("progress") and trajectory.resume_step() >= goal)  # noqa: B023
             time.sleep(chance.uniform(0, 0.5 if moment == "start-up" else 0.1))
-            committed, whole_job = way.resume_step(), chance.random() < 0.25
+            committed, whole_job = trajectory.resume_step(), chance.random() < 0.25
             if whole_job:
                 os.killpg(supervisor, signal.SIGKILL)
             else:
                 os.kill(chance.choice(attempt.note("processes")["pids"]), signal.SIGKILL)
             wait_until(lambda: whole_job or attempt.fenced)  # noqa: B023
-            if way.resume_step() < committed:
+            if trajectory.resume_step() < committed:
                 sys.exit(f"the checkpoint of step {committed} was lost")
             yield f"{'all processes' if whole_job else 'one rank'} during {moment}"
             if whole_job:

@@ -24,14 +24,14 @@ from typing import Any
 
 import numpy as np
 
-from training.batches.batches import TrainingBatches
-from training.batches.corpus import Corpus
+from training.data.batches.batches import TrainingBatches
+from training.data.batches.corpus import Corpus
+from training.data.reading.files import DataFile
+from training.data.reading.pieces import SUMMARY, cut
+from training.data.tokenizing import layout
 from training.settings.data import Data, Source
 from training.settings.resolved import DataSpec, SourceTokens
 from training.store.files import write_json
-from training.tokenizing import layout
-from training.tokenizing.files import DataFile
-from training.tokenizing.pieces import SUMMARY, cut
 
 TEXT_SUFFIXES = {".py", ".pyi", ".txt", ".rst", ".md", ".h", ".hpp", ".pod", ".pm", ".html"}
 
@@ -81,14 +81,14 @@ def in_new_process(function: Callable[..., Any], *arguments: Any) -> tuple[Any, 
 
 
 def load_stage(tokenizer: Path) -> None:
-    from training.stages import load_tokenizer
+    from training.launch.stages.tokenize import load_tokenizer
 
     gc.set_threshold(100_000)  # as in a job
-    load_tokenizer.run(tokenizer, tokenizer.with_name("loaded"), {})
+    load_tokenizer(tokenizer, tokenizer.with_name("loaded"), {})
 
 
 def tokenize_stage(corpus: Path, tokenizer: Path, store: Path, messages: str | None = None) -> list[str]:
-    from training.tokenizing.tokenize import tokenize_pieces
+    from training.data.tokenizing.tokenize import tokenize_pieces
 
     gc.set_threshold(100_000)  # as in a job
     source = Source(path=str(corpus), messages=messages)

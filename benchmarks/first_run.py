@@ -1,4 +1,4 @@
-"""`make run` after the install, beside the same in the first release, which is taken from git history.
+"""`make run` after the install, in a fresh copy of the working tree.
 
 python -m benchmarks.first_run [--rounds 2]
 
@@ -9,7 +9,6 @@ import argparse
 import contextlib
 import csv
 import ctypes
-import io
 import json
 import os
 import resource
@@ -17,14 +16,12 @@ import shutil
 import statistics
 import subprocess
 import sys
-import tarfile
 import tempfile
 import time
 from pathlib import Path
 from typing import NamedTuple
 
 REPOSITORY = Path(__file__).parents[1]
-RELEASE = "2175d0d"
 PR_SET_CHILD_SUBREAPER = 36  # from linux/prctl.h
 
 
@@ -35,12 +32,6 @@ class Lap(NamedTuple):
     """The wall time outside the training steps."""
     lines: int
     weights: str
-
-
-def unpack_release(folder: Path) -> None:
-    archive = subprocess.check_output(["git", "archive", RELEASE], cwd=REPOSITORY)
-    with tarfile.open(fileobj=io.BytesIO(archive)) as files:
-        files.extractall(folder, filter="data")
 
 
 def copy_working_tree(folder: Path) -> None:
@@ -58,7 +49,7 @@ def make_run(checkout: Path) -> Lap:
     call = subprocess.run(
         command,
         cwd=checkout,
-        env=os.environ | {"PYTHONPATH": str(checkout)},
+        env=os.environ | {"PYTHONPATH": f"{checkout}{os.pathsep}{checkout}/workflow/plugins"},
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,
         text=True,
@@ -84,19 +75,15 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=2)
     rounds = parser.parse_args().rounds
     ctypes.CDLL(None).prctl(PR_SET_CHILD_SUBREAPER, 1)  # detached processes become children of this one
-    laps: dict[str, list[Lap]] = {"release": [], "now": []}
+    laps = []
     for _ in range(rounds):
-        for name, fill in {"release": unpack_release, "now": copy_working_tree}.items():
-            with tempfile.TemporaryDirectory() as folder:
-                fill(Path(folder))
-                laps[name].append(lap := make_run(Path(folder)))
-            times = f"{lap.wall:7.1f} s wall{lap.outside:7.1f} s outside the steps{lap.cpu:7.1f} s CPU"
-            print(f"{name:<8}{times}{lap.lines:5} lines", flush=True)
-    if any(len({lap.weights for lap in each}) > 1 for each in laps.values()):
+        with tempfile.TemporaryDirectory() as folder:
+            copy_working_tree(Path(folder))
+            laps.append(lap := make_run(Path(folder)))
+        print(f"{lap.wall:7.1f} s wall{lap.outside:7.1f} s outside the steps{lap.cpu:7.1f} s CPU{lap.lines:5} lines")
+    if len({lap.weights for lap in laps}) > 1:
         sys.exit("the weights differ from round to round")
-    for figure in ("wall", "outside", "cpu"):
-        release, now = (statistics.median(getattr(lap, figure) for lap in each) for each in laps.values())
-        print(f"{figure} time, now over release: {now / release:.2f}")
+    print(f"share of the time outside the steps: {statistics.median(lap.outside / lap.wall for lap in laps):.2f}")
 
 
 if __name__ == "__main__":

@@ -24,9 +24,10 @@ from transformers import AutoModelForCausalLM
 from benchmarks.shapes import DEVICE, LLAMA_125M, ON_GPU, TINY
 from benchmarks.turns import REPOSITORY
 from benchmarks.variations import planner_for
+from training.plan.actions import PREPARATION
 from training.plan.plan import Planner
-from training.run.spec import RunSpec
-from training.without_snakemake import PREPARATION, run_without_snakemake
+from training.plan.without_snakemake import run_without_snakemake
+from training.store.run.spec import RunSpec
 
 
 def start_ranks(planner: Planner, ranks: int, cache: Path) -> list[subprocess.Popen]:

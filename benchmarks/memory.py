@@ -17,11 +17,12 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks.variations import planner_for
+from training.plan.actions import PREPARATION
 from training.plan.identity import upload_key
-from training.run.inventory import Inventory
-from training.run.spec import RunSpec
+from training.plan.without_snakemake import run_without_snakemake
 from training.store.files import read_json
-from training.without_snakemake import PREPARATION, run_without_snakemake
+from training.store.run.inventory import Inventory
+from training.store.run.spec import RunSpec
 
 RANKS = 4
 SIZES = {"hidden_size": 1024, "intermediate_size": 4096, "num_hidden_layers": 20, "num_attention_heads": 16}
@@ -45,7 +46,11 @@ def resident(field: str) -> int:
 
 def above_idle(work: Callable[..., Any], *arguments: Any) -> int:
     """Runs in a fresh process. Idle is that process once it has imported torch, transformers and samerun."""
-    for module in ("training.trainer.start", "training.export.folder", "transformers.models.llama.modeling_llama"):
+    for module in (
+        "training.trainer.start",
+        "training.evaluation.export.folder",
+        "transformers.models.llama.modeling_llama",
+    ):
         importlib.import_module(module)
 
     idle = resident("VmRSS")
@@ -65,13 +70,13 @@ def start_rank(run_file: Path, rank: int, pretrained: str | None) -> None:
 
 
 def export(run_file: Path) -> None:
-    from training.stages.export import run
+    from training.launch.stages.export import run
 
     run(run_file)
 
 
 def upload_checkpoint(run_file: Path) -> None:
-    from training.services.upload import run
+    from training.results.services.upload import run
 
     run(run_file, [1], upload_key(RunSpec.read(run_file), final=False))
 
@@ -82,7 +87,7 @@ def peak(work: Callable[..., Any], *calls: tuple[Any, ...]) -> int:
 
 
 def main() -> None:
-    from tests.services.hub_stand_in import HubStandIn
+    from tests.results.services.hub_stand_in import HubStandIn
 
     with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder), HubStandIn() as hub:
         os.environ.update(hub.environment, HF_HUB_DISABLE_PROGRESS_BARS="1")

@@ -18,9 +18,10 @@ from typing import Any
 from benchmarks.variations import planner_for
 from training import cli
 from training.launch import jobs
-from training.run.spec import RunSpec
+from training.plan.actions import PREPARATION
+from training.plan.without_snakemake import run_without_snakemake
 from training.store.checkpoints import METRICS
-from training.without_snakemake import PREPARATION, run_without_snakemake
+from training.store.run.spec import RunSpec
 
 ROUNDS = 3
 QUIET = {"evaluation": {"every_steps": None, "at_start": False}, "schedule": {"name": "constant"}}
@@ -63,7 +64,7 @@ def planning() -> None:
     Path("corpus").mkdir()
     for number in range(10_000):
         Path("corpus", f"{number}.txt").write_text(f"Document {number}.")
-    run_without_snakemake(planner_for({"data.sources.docs": {"path": "corpus"}}), ("scan",))
+    run_without_snakemake(planner_for({"data.sources.docs": {"path": "corpus"}}), ())
     many = dry_run("--config", "data={sources: {docs: {format: auto, path: corpus}}}")
     print(f"snakemake -n: an empty Snakefile {bare:.1f} s; nothing to do {idle:.1f} s ({idle / bare:.2f}x)")
     print(f"              10,000 input files {many:.1f} s ({many / bare:.2f}x)")

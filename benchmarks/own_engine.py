@@ -9,7 +9,7 @@ import torch
 
 from benchmarks.shapes import DEVICE, ON_GPU
 from benchmarks.turns import Contender, Seat
-from training.batches.samples import MicroBatch
+from training.data.batches.samples import MicroBatch
 from training.engine.backends import resolve_backends
 from training.engine.engine import Engine
 from training.engine.hardware import common_hardware

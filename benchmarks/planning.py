@@ -16,11 +16,12 @@ import yaml
 from benchmarks.made_up_runs import train
 from training import cli
 from training.cli.common import open_planner
+from training.plan.actions import PREPARATION
+from training.plan.without_snakemake import run_without_snakemake
 from training.store.entries import committing
 from training.store.files import write_checked_json, write_json, write_text
 from training.store.retention import Claim, Retention, prune
 from training.store.trajectory import Trajectory
-from training.without_snakemake import PREPARATION, run_without_snakemake
 
 DRY_RUN = ["snakemake", "--profile", "local", "all", "-n"]
 CHECKPOINTS = 1600
@@ -60,9 +61,9 @@ def pruning(runs: int) -> None:
         Trajectory(lineage=Path("lineage").absolute(), steps=CHECKPOINTS, schedule=[(0, "constant", (rate,))])  # type: ignore[arg-type]
         for rate in range(1, runs + 1)
     ]
-    for way in ways:
-        claim = Claim(trajectory=way, checkpoint=Retention())
-        write_text(way.lineage / "claims" / f"{way.key}.json", claim.model_dump_json())
+    for trajectory in ways:
+        claim = Claim(trajectory=trajectory, checkpoint=Retention())
+        write_text(trajectory.lineage / "claims" / f"{trajectory.key}.json", claim.model_dump_json())
         moments = [time.process_time() for _ in train(claim, ranks=1, every=1)]
     started = time.process_time()
     prune(claim)

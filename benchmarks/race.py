@@ -14,8 +14,8 @@ import torch
 from benchmarks.own_engine import spec_of
 from benchmarks.shapes import DEVICE, ON_GPU
 from benchmarks.turns import Contender, Seat, now
-from training.engine.flops import flops_per_token, listed_peak_flops
 from training.model.build import build_skeleton
+from training.trainer.flops import flops_per_token, listed_peak_flops
 
 WARM_UP_STEPS = 2
 PRODUCT_SIZE = 8192 if ON_GPU else 1024

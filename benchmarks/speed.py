@@ -22,9 +22,9 @@ from benchmarks.own_engine import as_contender, spec_of
 from benchmarks.race import race
 from benchmarks.shapes import CORES, DEVICE, ON_GPU, SHAPES, TINY
 from benchmarks.turns import Contender, Seat
-from training.devices.cpu import processor_name
+from training.devices.local import processor_name
 from training.engine.hardware import own_hardware
-from training.rehearsal.fit import Placement
+from training.trainer.rehearsal.fit import Placement
 
 NewSeat = Callable[..., Seat]
 """Takes the contender's settings."""

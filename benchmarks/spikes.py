@@ -21,14 +21,15 @@ from benchmarks.variations import planner_for
 from experiments.poisoned_text import POISONED_STEPS, SETTINGS, write_poisoned_text
 from training.launch import jobs
 from training.launch.devices import settle_devices
+from training.plan.actions import PREPARATION
 from training.plan.code import ASSETS
 from training.plan.plan import Planner
+from training.plan.without_snakemake import run_without_snakemake
 from training.results.manifest import build_manifest
-from training.run.inventory import Inventory
 from training.settings.experiment import load_experiment
 from training.settings.rollback import FEWEST_EARLIER_LOSSES, Rollback
 from training.store.checkpoints import METRICS
-from training.without_snakemake import PREPARATION, run_without_snakemake
+from training.store.run.inventory import Inventory
 
 HEALTHY = {
     "rollback": {"max_times": 3},

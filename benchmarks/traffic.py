@@ -23,9 +23,9 @@ from training.devices.catalog import find_gpu
 from training.engine.backends import resolve_backends
 from training.engine.engine import Engine
 from training.model.build import build_skeleton
-from training.rehearsal.fit import hardware_of
-from training.rehearsal.make_believe import fake_tensors, first_rank_of
-from training.rehearsal.memory import FEW_BLOCKS, blank_batches
+from training.trainer.rehearsal.fit import hardware_of
+from training.trainer.rehearsal.make_believe import fake_tensors, first_rank_of
+from training.trainer.rehearsal.memory import FEW_BLOCKS, blank_batches
 
 PER_NODE, BLOCKS = 8, 32
 TIMES_ROUND_THE_RING = {"_allgather_base_": 1, "_reduce_scatter_base_": 1, "allreduce_": 2}

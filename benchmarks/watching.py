@@ -23,7 +23,8 @@ import yaml
 
 from training import cli
 from training.cli.common import open_planner
-from training.without_snakemake import PREPARATION, run_without_snakemake
+from training.plan.actions import PREPARATION
+from training.plan.without_snakemake import run_without_snakemake
 
 COMMANDS = ("sacct", "sbatch", "scancel", "scontrol", "sinfo", "squeue", "srun")
 

@@ -10,6 +10,7 @@ dependencies:
       - filelock==4.7.0
       - gigatoken==0.10.0
       - huggingface-hub==2.8.0
+      - ijson==3.6.0
       - jinja2==3.1.6
       - matplotlib==3.11.2
       - pandas==3.1.2

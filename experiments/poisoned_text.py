@@ -7,11 +7,11 @@ import textwrap
 from pathlib import Path
 from pydoc_data.topics import topics
 
+from training.engine.loop.feed import Feed
 from training.launch.devices import settle_devices
-from training.loop.feed import Feed
 from training.plan.plan import Planner
+from training.plan.without_snakemake import run_without_snakemake
 from training.settings.experiment import load_experiment
-from training.without_snakemake import run_without_snakemake
 
 SETTINGS = Path(__file__).with_name("rollback.yaml")
 POISONED_STEPS = range(91, 103)

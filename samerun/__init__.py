@@ -2,6 +2,7 @@
 
 from samerun.results import Results
 from samerun.study import Study, load
+from training import __version__
 from training.errors import UserError
 
-__all__ = ["Results", "Study", "UserError", "load"]
+__all__ = ["Results", "Study", "UserError", "__version__", "load"]

@@ -11,18 +11,17 @@ from samerun.results import Results
 from training.errors import UserError
 from training.launch.devices import settle_devices
 from training.plan.plan import Planner
+from training.results.files import result_tables
 from training.results.manifest import FORMAT, build_manifest
-from training.run.inventory import Inventory
-from training.run.kept import kept_checkpoint, kept_steps
-from training.run.tables import result_tables
 from training.settings.experiment import load_experiment
 from training.store.entries import is_whole
 from training.store.files import write_json, write_text
+from training.store.run.inventory import Inventory, kept_checkpoint, kept_steps
 
 if TYPE_CHECKING:
     from torch import nn
 
-    from training.batches.samples import MicroBatch
+    from training.data.batches.samples import MicroBatch
 
 
 def load(
@@ -83,13 +82,13 @@ class Study(Results):
 
         import torch
 
+        from training.evaluation.unsharded.model import load_model
+        from training.evaluation.unsharded.weights import StoredWeights
         from training.model.precision import COMPUTE_DTYPE
-        from training.unsharded.model import load_model
-        from training.unsharded.weights import StoredWeights
 
         if precision not in COMPUTE_DTYPE:
             raise UserError(f"there is no precision {precision}; there are {', '.join(COMPUTE_DTYPE)}")
-        weights = StoredWeights(checkpoint, averaged=True) if ema else StoredWeights(checkpoint)
+        weights = StoredWeights(checkpoint, averaged=ema)
         with chdir(self._home):
             return load_model(spec.engine, weights, [torch.device(device)], precision)
 
@@ -100,13 +99,13 @@ class Study(Results):
 
     def batch(self, run: str | None = None, step: int | None = None) -> "MicroBatch":
         """The whole batch of a step, by default the first, whether the step has been trained yet or not."""
-        from training.loop.feed import Feed
+        from training.engine.loop.feed import Feed
 
         spec = self._stored(run).spec
-        way = spec.trajectory
-        step = way.start + 1 if step is None else step
-        if not way.start < step <= way.steps:
-            raise UserError(f"run {spec.name} has steps {way.start + 1} to {way.steps}, not {step}")
+        trajectory = spec.trajectory
+        step = trajectory.start + 1 if step is None else step
+        if not trajectory.start < step <= trajectory.steps:
+            raise UserError(f"run {spec.name} has steps {trajectory.start + 1} to {trajectory.steps}, not {step}")
         if not all(is_whole(Path(entry)) for source in spec.data.sources.values() for entry in source.entries):
             raise UserError(f"the data of run {spec.name} is not tokenized yet; run `samerun prepare`")
         with chdir(self._home):

@@ -8,8 +8,8 @@ import pytest
 @pytest.fixture(scope="session", autouse=True)
 def no_real_wandb():
     """Also where a test starts no stand-in, W&B's client knows no address beyond this machine."""
-    from tests.services.loopback import closed_port_url
-    from tests.services.wandb_stand_in import confined_to
+    from tests.results.services.loopback import closed_port_url
+    from tests.results.services.wandb_stand_in import confined_to
 
     os.environ.update(confined_to(closed_port_url()))
 

@@ -1,21 +1,36 @@
-"""The docs' examples are valid settings, and what is written twice agrees."""
+"""The examples of today's manual and of the latest release's are valid settings, and what is written twice agrees."""
 
 import re
+import subprocess
 from pathlib import Path
 
 import pytest
 import yaml
 
+from tests.store.migrations.release import LATEST
 from training.cli.schema import reference_page
 from training.settings.experiment import load_experiment
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/*.md"))]
-EXAMPLES = {
-    f"{page.name}-{number}": example
-    for page in PAGES
-    for number, example in enumerate(re.findall(r"```yaml\n(.*?)```", page.read_text(), re.DOTALL), 1)
-}
+
+
+def examples_in(pages):
+    return {
+        f"{name}-{number}": example
+        for name, text in pages.items()
+        for number, example in enumerate(re.findall(r"```yaml\n(.*?)```", text, re.DOTALL), 1)
+    }
+
+
+def released(page):
+    command = ["git", "show", f"{LATEST}:{page.relative_to(ROOT)}"]
+    return subprocess.run(command, cwd=ROOT, capture_output=True, text=True).stdout
+
+
+TODAYS = examples_in({page.name: page.read_text() for page in PAGES})
+RELEASED = examples_in({f"{LATEST}-{page.name}": released(page) for page in PAGES})
+EXAMPLES = TODAYS | {name: example for name, example in RELEASED.items() if example not in TODAYS.values()}
 
 
 @pytest.mark.parametrize("name", EXAMPLES)

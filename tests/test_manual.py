@@ -20,8 +20,9 @@ from tests.support.faults import stepping
 from tests.support.lab import REPOSITORY, sentences
 from tests.test_docs import EXAMPLES
 from training.launch import jobs
+from training.plan.actions import PREPARATION
+from training.plan.without_snakemake import run_without_snakemake
 from training.settings.document import Document
-from training.without_snakemake import PREPARATION, run_without_snakemake
 
 pytestmark = pytest.mark.slow
 

@@ -1,53 +1,51 @@
-"""What the rules are wired to.
+"""Gives the Snakefile its `plan`.
 
-The Slurm job of a user's own rule parses the Snakefile again, long after settings and code may have been edited. So
-only the main process plans, and such a job imports nothing that could have changed.
+Under Snakemake's Slurm executor each job parses the Snakefile again, long after settings and code may have been
+edited. So only the main process plans, and such a job imports nothing that could have changed.
 """
 
-import json
 import os
 import sys
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-RECEIPT = "results/{{experiment}}/.receipts/{stage}/{{key,[0-9a-f-]+}}"
+_PLANS: dict[int, Any] = {}  # as a module, the Snakefile is read once for each `use rule`
 
 
-class Unplanned:
-    """The answers inside a queued job, which has been given all that it needs."""
+class InsideAJob:
+    """The job has been given all that it needs, so its rule has no inputs to look for."""
 
-    def __init__(self) -> None:
-        self.stages = json.loads(os.environ["SAMERUN_STAGES"])
-        self.command = None
-        self.folder_targets: dict[str, Any] = {}
-        self.environment = os.environ.get("SAMERUN_CONDA")
-
-    def next_decisions(self, wildcards: Any) -> list[str]:
-        return []
+    typed_run_folders = ()
 
     def goals(self, wildcards: Any) -> list[str]:
         return []
 
-    def model_needs(self, wildcards: Any) -> list[str]:
-        return []
+    def inputs(self, stage: str, after: Any = ()) -> Callable[[Any], list[str]]:
+        return self.goals
 
-    def model_action(self, wildcards: Any) -> str:
-        return ""
+    figure_inputs = run_inputs = inputs
 
-    def needs(self, stage: str) -> Callable[[Any], list[str]]:
-        return lambda wildcards: []
+    def environment(self, wildcards: Any) -> str | None:
+        return os.getenv("SAMERUN_CONDA")
 
-    def label(self, stage: str) -> Callable[[Any], str]:
-        return lambda wildcards: stage
+    def cores(self, stage: str) -> int:
+        return int(os.getenv("SLURM_CPUS_PER_TASK", "1"))
+
+    def slurm_resources(self, stage: str) -> dict[str, Any]:
+        """With `mpi`, Snakemake does not start the job once more through an srun that has lost SLURM_CONF."""
+        return {"mpi": "none"}
 
 
-def connect(workflow: Any, checkpoints: Any) -> Any:
+def connect(workflow: Any, config: dict[str, Any], rules: Any, checkpoints: Any) -> Any:
     if not workflow.is_main_process:
-        return Unplanned()
+        return InsideAJob()
     root = Path(__file__).resolve().parents[1]
     if (root / "training").is_dir():  # a checkout runs its own code, whatever is installed
         sys.path.insert(0, str(root))
-    from session import Session
+    from call import Call
+    from rule_functions import RuleFunctions
 
-    return Session(workflow, checkpoints, root / "envs")
+    if id(workflow) not in _PLANS:
+        _PLANS[id(workflow)] = RuleFunctions(Call(workflow, config, rules, checkpoints, root / "envs"))
+    return _PLANS[id(workflow)]

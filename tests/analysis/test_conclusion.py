@@ -129,6 +129,7 @@ def test_a_costlier_winner_and_a_missing_validation_are_pointed_out(tmp_path):
     assert "3.0 times the FLOPs of s10" in text and "Nothing was validated" in text
 
 
+@pytest.mark.slow
 def test_experiments_are_compared_by_name_or_folder(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     write_sweep(tmp_path / "results/old", {1: [4.0, 4.1]})

@@ -147,6 +147,7 @@ def column(page, heading):
     return page.locator(f"#runs tbody td:nth-child({number})").all_inner_texts()
 
 
+@pytest.mark.slow
 def test_axes_smoothing_hover_and_zoom(tmp_path, open_report):
     metrics = pd.read_csv(write_run(tmp_path, "main") / "metrics.csv")
     write_experiment(tmp_path, ["main"])
@@ -191,6 +192,7 @@ def test_axes_smoothing_hover_and_zoom(tmp_path, open_report):
         assert shown in page.inner_text("main")
 
 
+@pytest.mark.slow
 def test_a_zoom_outlasts_other_changes_until_a_double_click(page):
     drag_to_zoom(page, "loss")
     zoom = [axis(page, "loss", name)["range"] for name in ("xaxis", "yaxis")]
@@ -300,6 +302,7 @@ def test_the_keyboard_reads_and_zooms(page, seeds):
         assert not page.evaluate(hidden_or_unmarked), visited
 
 
+@pytest.mark.slow
 def test_the_address_holds_the_view(page):
     def view():
         return page.evaluate("""() => [
@@ -356,6 +359,7 @@ def test_on_a_phone_a_swipe_over_a_chart_scrolls_the_page(browser, seeds):
         assert page.locator("#controls").bounding_box()["y"] < 0
 
 
+@pytest.mark.slow
 def test_a_sweep_in_which_runs_meet_every_fate(tmp_path, open_report):
     names = write_every_fate(tmp_path)
     manifest = tmp_path / "runs/lr=0.001/manifest.json"
@@ -416,6 +420,7 @@ def test_rollbacks_parts_probes_experts_averaged_weights_and_standard_errors(tmp
         assert named(page, page.get_attribute(f".chart[aria-label='{title}']", "id"), "main")["y"] == values
 
 
+@pytest.mark.slow
 def test_a_ladder_shows_its_law_also_on_paper_and_on_a_phone(tmp_path, open_report, monkeypatch):
     monkeypatch.setattr("analysis.scaling.fit.RESAMPLES", 5)
     write_ladder(tmp_path)
@@ -464,6 +469,7 @@ def test_markup_stays_text(tmp_path, open_report):
     assert text[:11] in page.text_content("#sweep_0")  # A long tick is shortened.
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("steps", [[0], [0, 1, 50]])
 def test_a_study_in_progress_without_evaluations(tmp_path, open_report, steps):
     for seed, count in enumerate(steps):
@@ -477,6 +483,7 @@ def test_a_study_in_progress_without_evaluations(tmp_path, open_report, steps):
     assert not re.search(r"\b(nan|None|undefined)\b", page.inner_text("main"))
 
 
+@pytest.mark.slow
 def test_a_long_run_is_small_and_shows_a_one_step_spike(tmp_path, open_report):
     manifest = write_run(tmp_path, "main", steps=800_000, spike_at=456_789) / "manifest.json"
     manifest.write_text(manifest.read_text().replace('"ranks": 4', '"ranks": 2'))

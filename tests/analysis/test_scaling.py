@@ -24,6 +24,7 @@ def grid(sizes=(1e7, 3e7, 1e8, 3e8), lengths=(1e9, 3e9, 1e10), noise=0.0):
     )
 
 
+@pytest.mark.slow
 def test_the_command_recovers_a_known_law_inside_its_intervals(tmp_path, capsys):
     table = grid(np.geomspace(1e7, 1e10, 10), np.geomspace(1e9, 1e12, 8), noise=0.005)
     table.loc[[3, 40], "loss"] *= 1.5  # two runs with a bad rate
@@ -42,6 +43,7 @@ def test_the_command_recovers_a_known_law_inside_its_intervals(tmp_path, capsys)
     assert max(abs(row["error"]) for row in found["held_out"]) < 0.02
 
 
+@pytest.mark.slow
 def test_a_floor_that_the_runs_do_not_show_is_not_taken_for_certain(tmp_path, capsys):
     """The losses of experiments/ladder.yaml. Their best law has E = 0, and many of their resampled tables' have not."""
     losses = [3.985, 3.811, 3.681, 3.568, 3.731, 3.480, 3.279, 3.125, 3.472, 3.144, 2.969, 2.757]

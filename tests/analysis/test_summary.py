@@ -138,6 +138,7 @@ def test_bucket_means_lie_on_a_straight_line():
     np.testing.assert_allclose(means, 2 * means.index)
 
 
+@pytest.mark.slow
 def test_seeds_and_sweeps_leave_out_diverged_runs(tmp_path):
     write_grid(tmp_path)
     charts = {chart.name: chart for chart in make_charts(read_experiment(tmp_path))}
@@ -157,6 +158,7 @@ def test_seeds_and_sweeps_leave_out_diverged_runs(tmp_path):
     assert {*diverged.final_loss, *diverged.final_validation_loss} == {""}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "values",
     [
@@ -201,6 +203,7 @@ def test_only_differing_settings_and_environments_are_pointed_out(tmp_path):
     ]
 
 
+@pytest.mark.slow
 def test_plots_in_three_formats_replace_earlier_ones(tmp_path):
     label = r"$\broken{$ <b>"  # An error, if Matplotlib took it for a formula.
     write_run(tmp_path, "_a", config={"note": label})

@@ -1,8 +1,8 @@
 import pytest
 
 from tests.data.support import data_files, prose, write_jsonl
+from training.data.tokenizing.train import train_tokenizer
 from training.settings.data import Source, TokenizerTraining
-from training.tokenizing.train import train_tokenizer
 
 
 @pytest.fixture(scope="session")

@@ -5,9 +5,9 @@ import re
 from collections import Counter
 from pathlib import Path
 
-from training.tokenizing.answers import AnswerFinder
-from training.tokenizing.chat_template import TEMPLATE_DATE, ChatTemplate
-from training.tokenizing.conversations import read_conversation, read_tools
+from training.data.reading.conversations import read_conversation, read_tools
+from training.data.tokenizing.answers import AnswerFinder
+from training.data.tokenizing.chat_template import TEMPLATE_DATE, ChatTemplate
 
 FOLDER = Path(importlib.util.find_spec("trl").origin).with_name("chat_templates")
 TOKENS = {"bos_token": "<s>", "eos_token": "</s>"}

@@ -7,13 +7,13 @@ from itertools import accumulate
 
 import numpy as np
 
-from training.batches.corpus import Corpus
+from training.data.batches.corpus import Corpus
+from training.data.reading.files import DataFile, source_files
+from training.data.reading.pieces import cut
+from training.data.tokenizing.tokenize import tokenize_pieces
 from training.fingerprint import file_digest, fingerprint
 from training.settings.data import Data
 from training.settings.resolved import DataSpec, SourceTokens
-from training.tokenizing.files import DataFile, source_files
-from training.tokenizing.pieces import cut
-from training.tokenizing.tokenize import tokenize_pieces
 
 WORDS = ["the", "cat", "sat", "on", "a", "mat", "café", "naïve", "中文", "1984", "it's", "dog,", '"quoted"', "end."]
 

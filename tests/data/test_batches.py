@@ -7,12 +7,12 @@ import pytest
 from xxhash import xxh3_64_intdigest
 
 from tests.data.support import build, documents, expected_ids, prose, write_jsonl, write_megatron
-from training.batches import megatron
-from training.batches.batches import TrainingBatches
-from training.batches.corpus import Corpus
-from training.batches.mixture import Mixture
-from training.batches.permutation import permute
-from training.evaluation.sets import evaluation_sets
+from training.data.batches import megatron
+from training.data.batches.batches import TrainingBatches
+from training.data.batches.corpus import Corpus
+from training.data.batches.mixture import Mixture
+from training.data.batches.order import permute
+from training.evaluation.scores.sets import evaluation_sets
 
 TEXTS = prose(120)
 

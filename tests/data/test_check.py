@@ -5,9 +5,9 @@ import pytest
 
 from benchmarks.data import write_sparse_megatron
 from tests.data.support import build, expected_ids, prose, write_jsonl, write_megatron
-from training.batches.batches import TrainingBatches
+from training.data.batches.batches import TrainingBatches
 from training.errors import UserError
-from training.preflight.data import DataCheck
+from training.trainer.preflight.data import DataCheck
 
 
 def check(spec, rows=320):
@@ -62,7 +62,7 @@ def test_an_id_outside_the_embedding(tmp_path, tokenizer, token):
 
 
 def test_a_corpus_of_400_billion_tokens_is_never_read_whole(tmp_path, tokenizer, monkeypatch):
-    monkeypatch.setattr("training.preflight.data.SCANNED_TOKENS", 10**6)
+    monkeypatch.setattr("training.trainer.preflight.data.SCANNED_TOKENS", 10**6)
     write_megatron(tmp_path / "m", [[range(9)]])
     spec = build(tmp_path, tokenizer, mixture="m", sequence_length=2048, batch_size=256)
     write_sparse_megatron(tmp_path / "m", 400, 10**9)

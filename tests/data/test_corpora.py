@@ -13,16 +13,17 @@ import pytest
 from xxhash import xxh3_64_intdigest
 
 from tests.data.support import build, data_files, documents, expected_ids, prose, tokenized, write_jsonl
-from training.batches.corpus import Corpus
-from training.batches.megatron import MegatronFile
-from training.batches.shards import read_summary
+from training.data.batches.corpus import Corpus
+from training.data.batches.megatron import MegatronFile
+from training.data.batches.shards import read_summary
+from training.data.reading import pieces
+from training.data.reading.documents import read_documents
+from training.data.reading.streams import zstd
+from training.data.tokenizing import token_files, tokenize
+from training.data.tokenizing.pipeline import Pipeline
 from training.errors import UserError
-from training.preflight.data import DataCheck
 from training.settings.data import Source
-from training.tokenizing import pieces, token_files, tokenize
-from training.tokenizing.documents import read_documents
-from training.tokenizing.pipeline import Pipeline
-from training.tokenizing.streams import zstd
+from training.trainer.preflight.data import DataCheck
 
 TEXTS, EOS = prose(60), "<|endoftext|>"
 
@@ -158,6 +159,7 @@ def test_two_columns_that_differ_in_case_alone_are_ambiguous(tmp_path, tokenizer
         tokenized(tmp_path, tokenizer, path="a.csv")
 
 
+@pytest.mark.slow
 def test_a_large_compressed_file_is_shared_among_processes(tmp_path, tokenizer, reference, monkeypatch):
     texts, shared = prose(3000), []
     monkeypatch.setattr(pieces, "SHARED_OUT_BYTES", 1000)

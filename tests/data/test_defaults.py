@@ -4,10 +4,11 @@ import numpy as np
 import pytest
 
 from tests.data.support import build, documents, expected_ids, prose, tokenized, write_jsonl
-from training.batches.batches import NO_LOSS, TrainingBatches
-from training.batches.corpus import Corpus
+from training.data.batches.batches import TrainingBatches
+from training.data.batches.corpus import Corpus
+from training.data.batches.samples import NO_LOSS
 from training.errors import UserError
-from training.preflight.data import DataCheck
+from training.trainer.preflight.data import DataCheck
 
 CHAT = {"path": "chat.jsonl", "messages": "messages"}
 

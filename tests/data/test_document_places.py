@@ -6,6 +6,7 @@ import re
 
 import numpy as np
 import pyarrow
+import pytest
 from pyarrow import parquet
 from tokenizers import Tokenizer
 
@@ -13,7 +14,7 @@ from tests.data.support import write_megatron
 from tests.support.lab import sentences
 
 END = "<|endoftext|>"
-PREPARE = ("scan", "train_tokenizer", "tokenize")
+PREPARE = ("train_tokenizer", "tokenize")
 
 
 def write_corpus(folder):
@@ -53,6 +54,7 @@ def shown_rows(lab, capsys, step):
         yield re.findall(r"(?m)^source (.*)", row), text.removesuffix(END).split(END)
 
 
+@pytest.mark.slow
 def test_text_files(new_lab, capsys):
     lab = new_lab({"data": {"sequence_length": 48, "piece_bytes": 400, "holdout": 0.1}})
     sources, places = write_corpus(lab.folder)
@@ -78,7 +80,7 @@ def test_files_of_tokens(new_lab, capsys):
     sources = {"megatron": {"path": "megatron", "format": "megatron"}}
     sources["flat"] = {"path": "flat.bin", "format": "tokens", "dtype": "uint16"}
     lab.set({"data.sources": sources, "data.validation": [], "tokenizer": {"pretrained": tokenizer}})
-    lab.run(("scan", "load_tokenizer", "tokenize"))
+    lab.run(("load_tokenizer", "tokenize"))
     files = set()
     for named, parts in shown_rows(lab, capsys, 1):
         for place, part in zip(named, parts, strict=True):

@@ -2,10 +2,10 @@ import hashlib
 
 import pytest
 
+from training.data.reading.files import DataFile, source_files
+from training.data.reading.pieces import Piece, cut
 from training.errors import UserError
 from training.settings.data import Source
-from training.tokenizing.files import DataFile, source_files
-from training.tokenizing.pieces import Piece, cut
 
 
 def described(name, size, content=""):

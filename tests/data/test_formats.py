@@ -13,11 +13,11 @@ import pyarrow.parquet
 import pytest
 
 from tests.data.support import data_files, expected_ids, prose, tokenized, write_jsonl
+from training.data.reading import formats
+from training.data.reading.documents import read_documents
+from training.data.reading.pieces import cut
 from training.errors import UserError
 from training.settings.data import Source
-from training.tokenizing import formats
-from training.tokenizing.documents import read_documents
-from training.tokenizing.pieces import cut
 
 TEXTS = ['Déjà "vu", twice', "one\u2028line\x85still", "two\nlines\twith a tab", "  indented 😀", *prose(40)]
 RECORDS = [{"id": number, "text": text} for number, text in enumerate(TEXTS)]
@@ -120,6 +120,7 @@ def test_nested_fields(tmp_path):
         ("a.jsonl", JSONL + b'{"text": ["x"]}', r"a.jsonl:45: the field 'text' must be text"),
         ("a.jsonl", JSONL + b'{"text": "caf\xe9"}', r"a.jsonl:45: not valid utf-8"),
         ("a.jsonl", JSONL + b'{"text": "\\ud83d"}', r"a.jsonl:45: "),
+        ("a.json", b'["a",\n\n{"text":\n"\xe9"}]', r"a.json:3: not valid utf-8"),
         ("a.json", b'["a",\n"\\ud83d"]', r"a.json:2: holds half of a surrogate"),
         ("a.json", b'[{"text": "a"},\n{"text":\n oops}]', r"a.json:3: not valid JSON"),
         ("a.json", b'[{"text": "a"},\n{"text": "b"}', r"a.json:2: not valid JSON"),

@@ -10,10 +10,10 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from tests.data.support import build, prose, write_jsonl
 from tests.engine import tiny
 from tests.ranks import on_ranks
-from training.batches.batches import TrainingBatches
-from training.batches.references import References
+from training.data.batches.batches import TrainingBatches
+from training.data.batches.references import References
 from training.errors import UserError
-from training.evaluation.sets import evaluation_sets
+from training.evaluation.scores.sets import evaluation_sets
 
 TEMPLATE = (
     "{% for m in messages %}{{ m.role }}:\n{{ m.content }}{{ eos_token }}{% endfor %}"
@@ -58,6 +58,7 @@ def first_steps(start, moved, data, folder):
     return outcomes
 
 
+@pytest.mark.slow
 def test_dpo_begins_at_ln_2_and_agrees_with_trl(tmp_path, tokenizer):
     trl, datasets = pytest.importorskip("trl"), pytest.importorskip("datasets")
     folders = [

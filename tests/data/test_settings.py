@@ -59,8 +59,8 @@ def test_download_patterns_cover_the_path(path):
 @pytest.mark.parametrize(
     ("modules", "heavy"),
     [
-        ("training.tokenizing.pieces, training.settings.resolved", "numpy"),
-        ("training.preflight.data, training.tokenizing.tokenize", "transformers"),
+        ("training.data.reading.pieces, training.settings.resolved", "numpy"),
+        ("training.trainer.preflight.data, training.data.tokenizing.tokenize", "transformers"),
     ],
 )
 def test_imports_stay_light(modules, heavy):

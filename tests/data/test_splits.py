@@ -2,9 +2,9 @@
 
 import pytest
 
+from training.data.reading.files import source_files
 from training.errors import UserError
 from training.settings.data import Data, Source
-from training.tokenizing.files import source_files
 
 CARD = """---
 configs:

@@ -8,13 +8,13 @@ from tokenizers import processors
 from transformers import AutoTokenizer
 
 from tests.data.support import build, prose, write_jsonl
-from training.batches.corpus import Corpus
+from training.data.batch_text import render_batch
+from training.data.batches.corpus import Corpus
+from training.data.reading.conversations import read_conversation
+from training.data.tokenizing.tokenize import PieceTokenizer
 from training.errors import UserError
-from training.evaluation.sets import evaluation_sets
-from training.preflight.batch_text import render_batch
+from training.evaluation.scores.sets import evaluation_sets
 from training.settings.data import Source
-from training.tokenizing.conversations import read_conversation
-from training.tokenizing.tokenize import PieceTokenizer
 
 EOS = "<|endoftext|>"
 QA = {"prompt": "Q: {q}\nA:", "completion": " {a}"}
@@ -164,6 +164,7 @@ def test_a_prompt_and_a_completion_may_be_lists_of_messages(tmp_path, chat_token
     assert learned == ["café 中文<|end|>"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["own", pytest.param("HuggingFaceTB/SmolLM2-135M-Instruct", marks=pytest.mark.hub)])
 def test_the_fast_engine_gives_the_references_ids_and_mask(tmp_path, chat_tokenizer, name):
     folder = chat_tokenizer if name == "own" else tmp_path

@@ -18,9 +18,9 @@ from tests.data.published_templates import (
     theirs,
     turn,
 )
-from training.tokenizing import places
-from training.tokenizing.chat_template import BREAK
-from training.tokenizing.fields import BadRecord
+from training.data.reading.fields import BadRecord
+from training.data.tokenizing import places
+from training.data.tokenizing.chat_template import BREAK
 
 ASKED = turn("user", "Two and three?")
 
@@ -36,6 +36,7 @@ def only_in(text, spans, others):
     return "".join(character if place in own - other else " " for place, character in enumerate(text)).split()
 
 
+@pytest.mark.slow
 def test_every_published_template_gives_transformers_text_and_trls_mask():
     rendered = compared = 0
     for file in sorted(FOLDER.glob("*.jinja")):
@@ -171,6 +172,7 @@ def test_what_would_be_lost_is_refused_by_name(odd, message):
         ours(source("qwen3"), [ASKED, odd, turn("assistant", "Five.")])
 
 
+@pytest.mark.slow
 def test_no_template_learns_a_tools_output_or_loses_a_calls_arguments():
     tide = CALL | {"id": "call00002", "function": {"name": "tide", "arguments": {"port": "Cork"}}}
     results = [

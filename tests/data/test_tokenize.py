@@ -13,13 +13,13 @@ from tokenizers import Tokenizer, models, pre_tokenizers, processors, trainers
 from transformers import AutoTokenizer, LlamaTokenizer, PreTrainedTokenizerFast, Qwen2Tokenizer
 
 from tests.data.support import build, data_files, expected_ids, prose, tokenized, write_jsonl
-from training.batches.shards import read_summary
+from training.data.batches.shards import read_summary
+from training.data.tokenizing import engines, writer
+from training.data.tokenizing.pipeline import PIPELINE_FILE, load_pipeline
+from training.data.tokenizing.train import train_tokenizer
 from training.errors import UserError
+from training.launch.stages.tokenize import load_tokenizer
 from training.settings.data import Source, TokenizerTraining
-from training.stages import load_tokenizer
-from training.tokenizing import engines, writer
-from training.tokenizing.pipeline import PIPELINE_FILE, load_pipeline
-from training.tokenizing.train import train_tokenizer
 
 # Among them: bytes that SmolLM2 lacks, a letter of Unicode 17, and Pythia's added tokens.
 FRAGMENTS = [
@@ -60,6 +60,7 @@ def test_ids_are_those_of_transformers(tmp_path, tokenizer, reference):
     assert engine_of(tmp_path) == "gigatoken"
 
 
+@pytest.mark.slow
 @pytest.mark.hub
 @pytest.mark.parametrize(
     ("name", "engine"),
@@ -127,7 +128,7 @@ def test_large_ids_survive_and_bos_and_eos_appear_once(tmp_path):
 
 def test_a_piece_is_redone_when_the_engines_disagree(tmp_path, tokenizer, reference, monkeypatch, capsys):
     texts, sound = prose(20), engines.FastEngine._ids
-    monkeypatch.setattr("training.tokenizing.tokenize.BATCH_BYTES", 1)
+    monkeypatch.setattr("training.data.tokenizing.tokenize.BATCH_BYTES", 1)
     monkeypatch.setattr(engines.FastEngine, "_ids", lambda self, text: [5] if text == texts[9] else sound(self, text))
     assert tokenized(tmp_path, tokenizer, path=write_jsonl(tmp_path / "a.jsonl", texts)) == expected_ids(
         reference, texts
@@ -165,9 +166,9 @@ def test_files_follow_megatrons_layout(tmp_path, tokenizer, reference):
 
 def test_a_job_learns_the_pipeline_without_importing_transformers(tmp_path, tokenizer):
     shutil.copytree(tokenizer, tmp_path / "plain", ignore=shutil.ignore_patterns(PIPELINE_FILE))
-    load_tokenizer.run(tmp_path / "plain", tmp_path / "loaded", {})
+    load_tokenizer(tmp_path / "plain", tmp_path / "loaded", {})
     code = (
-        "import sys, pathlib; from training.tokenizing.tokenize import PieceTokenizer;"
+        "import sys, pathlib; from training.data.tokenizing.tokenize import PieceTokenizer;"
         "print(PieceTokenizer(*map(pathlib.Path, sys.argv[1:])).pipeline.model_dump_json());"
         "assert 'transformers' not in sys.modules"
     )

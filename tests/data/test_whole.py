@@ -4,12 +4,12 @@ import numpy as np
 import pytest
 
 from tests.data.support import build, documents, prose, write_jsonl
-from training.batches import whole
-from training.batches.batches import TrainingBatches
-from training.batches.corpus import Corpus
-from training.batches.samples import NO_LOSS
-from training.evaluation.sets import evaluation_sets
-from training.preflight.data import DataCheck
+from training.data.batches import whole
+from training.data.batches.batches import TrainingBatches
+from training.data.batches.corpus import Corpus
+from training.data.batches.samples import NO_LOSS
+from training.evaluation.scores.sets import evaluation_sets
+from training.trainer.preflight.data import DataCheck
 
 LENGTH = 200
 

@@ -10,6 +10,8 @@ from transformers import AutoModelForCausalLM
 from tests.engine import tiny
 from tests.ranks import on_ranks
 
+pytestmark = pytest.mark.slow
+
 NO_DROPOUT = {"gpt2": {"resid_pdrop": 0.0, "embd_pdrop": 0.0, "attn_pdrop": 0.0}}
 ISOLATED = [("llama", "auto"), ("llama", "eager"), ("gpt2", "auto"), ("mistral", "auto"), ("gpt_neox", "auto")]
 STRATEGIES = ["full", "grad_op", "hybrid", "none"]

@@ -7,7 +7,7 @@ from tests.engine import tiny
 from tests.model import own_code
 from tests.ranks import on_ranks
 from training.errors import UserError
-from training.preflight.model import describe_model
+from training.trainer.preflight.model import describe_model
 
 FOUR_HEADS = tiny.SIXTEENS | {"num_attention_heads": 4, "num_key_value_heads": 2}
 CASES = {
@@ -62,6 +62,7 @@ def outcomes(tokenizer, tmp_path_factory):
     return {ranks: on_ranks(ranks, run_cases, folders, min(ranks, 2))[0] for ranks in (1, 2, 4)}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("case", CASES)
 def test_a_split_run_follows_the_unsplit_one_and_has_the_same_bits_on_two_and_four_ranks(outcomes, case):
     (losses, gradients, _), on_two, on_four = (outcomes[ranks][case] for ranks in (1, 2, 4))

@@ -87,6 +87,7 @@ def outcomes(tokenizer):
     return {ranks: on_ranks(ranks, run_cases, tokenizer) for ranks in (1, 2, 3, 4)}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("case", CASES)
 def test_same_bits_on_one_to_four_ranks(outcomes, case):
     expected = outcomes[1][0][case]
@@ -95,6 +96,7 @@ def test_same_bits_on_one_to_four_ranks(outcomes, case):
         assert [outcome[case] for outcome in outcomes[ranks]] == [expected] * ranks
 
 
+@pytest.mark.slow
 def test_weights_that_stay_gathered_give_the_same_bits(outcomes, tokenizer):
     expected = {case: outcomes[1][0][case] for case in CASES}
     assert on_ranks(3, run_cases_as_small_models, tokenizer) == [expected] * 3
@@ -112,6 +114,7 @@ def test_activation_checkpointing_keeps_the_bits_under_dropout(outcomes, case):
     assert outcomes[2][0][case] == outcomes[2][0]["gpt2-fp32"]
 
 
+@pytest.mark.slow
 def test_a_run_that_goes_from_two_to_three_to_one_rank(outcomes, tokenizer, tmp_path):
     parts = [on_ranks(ranks, run_one_step, tokenizer, tmp_path, step)[0] for step, ranks in enumerate((2, 3, 1))]
     for case in RESUMED:
@@ -161,6 +164,7 @@ def compiled(tokenizer):
     return {ranks: on_ranks(ranks, run_compiled, tokenizer)[0] for ranks in (1, 3)}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("case", COMPILED)
 def test_compiled_blocks_give_the_same_bits_on_one_and_three_ranks(compiled, case):
     assert compiled[1][case][0] == compiled[3][case][0] and compiled[1][case][1]

@@ -8,7 +8,7 @@ from torch.utils.flop_counter import FlopCounterMode
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from tests.engine import tiny
-from training.engine import flops
+from training.trainer import flops
 
 
 @pytest.mark.parametrize("frozen", [False, True])

@@ -7,8 +7,8 @@ from transformers import AutoModelForCausalLM
 from tests.engine import tiny
 from tests.ranks import on_ranks
 from training.errors import UserError
-from training.export.folder import export_model
-from training.preflight.model import describe_model
+from training.evaluation.export.folder import export_model
+from training.trainer.preflight.model import describe_model
 
 
 def spec_of(tokenizer, **train):
@@ -27,6 +27,7 @@ def with_and_without(tokenizer):
     return train(spec_of(tokenizer)), train(spec_of(tokenizer, fp8=False))
 
 
+@pytest.mark.slow
 def test_it_follows_bf16_and_exports_a_plain_model(tokenizer, tmp_path):
     (losses, evaluated, weights), (expected, _, plain_weights) = on_ranks(2, with_and_without, tokenizer)[0]
     assert losses != expected and losses == pytest.approx(expected, abs=0.01)
@@ -41,6 +42,7 @@ def compiled_and_not(tokenizer):
     return [train(spec_of(tokenizer, compile=compiled), steps=2)[0] for compiled in (True, False)]
 
 
+@pytest.mark.slow
 def test_it_compiles(tokenizer):
     compiled, expected = on_ranks(1, compiled_and_not, tokenizer)[0]
     assert compiled == pytest.approx(expected, abs=0.01)

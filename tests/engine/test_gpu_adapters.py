@@ -8,7 +8,7 @@ import torch
 
 from tests.engine import stand_ins, tiny
 from tests.ranks import on_ranks
-from training.optim.apex import ApexAdamW
+from training.engine.optim.apex import ApexAdamW
 
 FLASH_CASES = [("llama", False), ("llama", True), ("mistral", True), ("gemma2", False)]
 

@@ -44,6 +44,7 @@ def references_twice(spec):
         return before, trained, engine.row_log_probs(pair)
 
 
+@pytest.mark.slow
 def test_a_reference_is_scored_without_dropout_also_in_an_adapter_on_the_output_layer(tokenizer):
     peft = {"targets": ["lm_head"], "dropout": 0.5}
     spec = tiny.make_spec(tokenizer, "gpt2", peft=peft, objective={"name": "dpo"}, has_pairs=True)

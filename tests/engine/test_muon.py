@@ -7,9 +7,9 @@ import torch
 
 from tests.engine.tiny import LR, make_spec, start, step_with_gradients, whole
 from tests.ranks import on_ranks
+from training.engine.optim import muon
 from training.errors import UserError
-from training.optim import muon
-from training.preflight.model import describe_model
+from training.trainer.preflight.model import describe_model
 
 GROUPS = [{"match": "*embed*", "lr_scale": 0.1, "weight_decay": 0.3}, {"match": "*.1.mlp.*", "lr_scale": 2}]
 

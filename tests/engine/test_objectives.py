@@ -12,9 +12,9 @@ from tests.engine import tiny
 from tests.model import own_code
 from tests.ranks import on_ranks
 from training.errors import UserError
-from training.preflight.model import describe_model
-from training.unsharded.model import load_model
-from training.unsharded.scorer import Scorer
+from training.evaluation.unsharded.model import load_model
+from training.evaluation.unsharded.scorer import Scorer
+from training.trainer.preflight.model import describe_model
 
 CHUNK, DECAY = 5, 0.8
 OBJECTIVES = {
@@ -93,6 +93,7 @@ def outcomes(specs):
     return on_ranks(3, run_cases, specs)[0]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("case", OBJECTIVES)
 def test_an_objective_agrees_with_its_formula_and_holds_only_a_chunk_of_logits(specs, outcomes, case):
     spec, batch = specs[case], tiny.global_batch(1)

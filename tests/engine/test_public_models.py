@@ -8,7 +8,9 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from tests.engine import tiny
 from tests.ranks import on_ranks
-from training.batches.samples import MicroBatch
+from training.data.batches.samples import MicroBatch
+
+pytestmark = pytest.mark.slow
 
 TEXT = "The river rises in the hills to the north, and flows through three towns before it reaches the sea."
 
@@ -20,7 +22,6 @@ def ours_and_plain(spec, batch):
 
 
 @pytest.mark.hub
-@pytest.mark.slow
 @pytest.mark.parametrize("name", ["openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M", "EleutherAI/pythia-70m"])
 def test_step_zero_loss(name):
     folder = snapshot_download(

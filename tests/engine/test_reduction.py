@@ -9,8 +9,8 @@ import torch
 
 from tests.engine.tiny import digest, global_batch, make_spec, rows_of, start, step_with_gradients, take_step
 from tests.ranks import on_ranks
+from training.engine.loop.tensors import tensor_checksums
 from training.engine.reduction.order import Deal, SumTree, most_sums_held
-from training.loop.tensors import tensor_checksums
 
 ROWS = 13  # no number of ranks divides it, and the tree is cut at 8
 
@@ -99,6 +99,7 @@ def expected(tokenizer):
     return by_hand | {"bf16": alone["bf16", "full", 1]}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("ranks", "node_sizes"), [(3, [1]), (6, [3, 2])])
 def test_each_sharding_and_size_of_node_gives_the_sum_that_is_written_out(tokenizer, expected, ranks, node_sizes):
     for found in on_ranks(ranks, in_each_layout, tokenizer, node_sizes):

@@ -13,8 +13,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from tests.engine import tiny
 from tests.ranks import on_ranks
+from training.engine.optim.sharded import local
 from training.errors import UserError
-from training.optim.sharded import local
 
 
 def overflow_then_resume(tokenizer, folder):
@@ -100,6 +100,7 @@ def count_work(tokenizer, choices):
     return counts
 
 
+@pytest.mark.slow
 def test_accumulation_gathers_and_reduces_no_more_than_it_must(tokenizer):
     # Two rounds, and three units: two blocks and the root.
     choices = [{"sharding": sharding} for sharding in ("full", "grad_op", "none")]
@@ -109,6 +110,7 @@ def test_accumulation_gathers_and_reduces_no_more_than_it_must(tokenizer):
     assert [count["FSDP::post_backward_reduce"] for count in counts[3:]] == [6, 6, 3]
 
 
+@pytest.mark.slow
 def test_activation_checkpointing_recomputes_and_selective_keeps_the_products(tokenizer):
     choices = [{"activation_checkpointing": choice} for choice in (False, "selective", True)]
     plain, selective, full = on_ranks(1, count_work, tokenizer, choices)[0]
@@ -163,6 +165,7 @@ def value_reads(tokenizer, cases):
     return found
 
 
+@pytest.mark.slow
 def test_forward_and_backward_passes_read_no_values(tokenizer):
     dense = [name for name in tiny.SETTINGS if name != "mixtral"]  # routing is the model's own affair
     cases = list(product(dense, [False, True]))

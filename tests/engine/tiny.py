@@ -11,7 +11,8 @@ from tokenizers import Tokenizer, models
 from torch.distributed.tensor import DTensor
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
-from training.batches.samples import MicroBatch
+from training.data.batches.samples import MicroBatch
+from training.data.batches.sizes import batch_size_at
 from training.engine.backends import resolve_backends
 from training.engine.engine import Engine
 from training.engine.hardware import common_hardware
@@ -105,7 +106,7 @@ def supervised(batch):
 def take_step(engine, step, batch=None, lr=LR, **options):
     spec = engine.spec
     batch = batch or global_batch(
-        step, spec.train.batch_size_at(step), spec.sequence_length, isolated=spec.isolate_documents
+        step, batch_size_at(spec.train, step), spec.sequence_length, isolated=spec.isolate_documents
     )
     if spec.has_pairs and not batch.is_paired:
         batch = paired(global_batch(step, 2 * len(batch.targets), spec.sequence_length))

@@ -1,8 +1,10 @@
 """Races in which a job must neither be lost nor revived. Too brief for a cluster, they get a stand-in."""
 
+import json
 import os
 import signal
 import subprocess
+from pathlib import Path
 
 import pytest
 
@@ -16,25 +18,28 @@ RUNNING, CANCELLED, PREEMPTED = Fate(True), Fate(False), Fate(False, cause="pree
 
 class SlurmStandIn:
     def __init__(self):
-        self.calls, self.sbatch_error = [], None
+        self.calls, self.options, self.sbatch_error = [], {}, None
 
     def call(self, *words, **_):
         self.calls.append(words)
-        return subprocess.CompletedProcess(words, int(bool(self.sbatch_error)), "8\n", self.sbatch_error or "")
+        if words[-1].endswith("order.json"):
+            self.options = json.loads(Path(words[-1]).read_text())["options"]
+        listed = f"8|{self.options.get('job-name')}\n"
+        return subprocess.CompletedProcess(words, int(bool(self.sbatch_error)), listed, self.sbatch_error or "")
 
 
 @pytest.fixture
 def job(new_lab, monkeypatch):
     """Starts Slurm job 7 of a run, or any other, up to where it would call srun."""
     lab, slurm = new_lab({"resources.sbatch": {"begin": "now+8hours"}}), SlurmStandIn()
-    lab.run(("scan",))
+    lab.run(())
     spec, run_file = lab.spec(), lab.folder / "run.json"
     write_text(run_file, spec.model_dump_json(by_alias=True))
     spec.job.note_submission({"launcher": "slurm", "run": "main", "token": "t", "name": "main.a", "job_id": "7"})
     for module in ("sbatch", "own_job", "queue"):
         monkeypatch.setattr(f"training.launch.slurm.{module}.call", slurm.call)
     monkeypatch.setattr(sbatch, "site", dict)
-    monkeypatch.setattr(signal, "signal", lambda *_: None)
+    monkeypatch.setattr(signal, "signal", lambda *_: lambda *_: slurm.calls.append(("scontrol", "requeue")))
     monkeypatch.setenv("SAMERUN_BATCH_SHELL", str(os.getpid()))
 
     def start(job_id="7", name="main.a"):
@@ -59,8 +64,8 @@ def test_a_successor_that_sbatch_took_without_an_answer_goes_on(job):
     slurm.sbatch_error = "Socket timed out on send/recv operation"
     started, attempt = start()
     started._follow_up(attempt, PREEMPTED)
-    [name] = [word.removeprefix("--job-name=") for word in slurm.calls[0] if word.startswith("--job-name=")]
-    assert not any(word.startswith("--begin") for word in slurm.calls[0])
+    name = slurm.options["job-name"]
+    assert "begin" not in slurm.options
     assert not start("9", "main.other") and start("8", name) and spec.job.submission["job_id"] == "8"
 
 

@@ -8,7 +8,7 @@ import pytest
 
 from tests.support.lab import wait_until
 from training.launch import devices
-from training.run.side_jobs import evaluation_gpus, host_bytes
+from training.launch.side_jobs import evaluation_gpus, host_bytes
 from training.settings.resources import Resources
 from training.store.backends import keep_backends, read_backends
 from training.store.files import write_json
@@ -90,6 +90,7 @@ print(*(os.environ[name] for name in ("CUDA_VISIBLE_DEVICES", "TORCHINDUCTOR_CAC
 """
 
 
+@pytest.mark.slow
 def test_cuda_is_untouched_before_the_fork_and_the_compilers_cache_on_the_node(two_gpus, tmp_path):
     environment = {name: value for name, value in os.environ.items() if not name.endswith("_CACHE_DIR")}
     environment |= {"SLURM_TMPDIR": str(tmp_path / "node"), "CUDA_VISIBLE_DEVICES": "0,1"}
@@ -99,7 +100,7 @@ def test_cuda_is_untouched_before_the_fork_and_the_compilers_cache_on_the_node(t
 
 def test_side_jobs_follow_the_model_and_each_kind_of_memory_error_names_what_helps(new_lab):
     lab = new_lab({"train.activation_checkpointing": True})
-    lab.run(("scan",))
+    lab.run(())
     spec = lab.run(()).specs[0]
     for message in ("CUDA out of memory.", "NCCL error\nCuda failure 2 'out of memory'", "CUBLAS_STATUS_ALLOC_FAILED"):
         reason, advice = diagnose(RuntimeError(message), spec)

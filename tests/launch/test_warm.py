@@ -10,6 +10,7 @@ import pytest
 
 from tests.support.lab import is_running, wait_until
 from training.errors import UserError
+from training.launch.actions import FrozenAction
 from training.launch.local_actions import LocalActions
 from training.launch.warm import WarmProcess
 
@@ -98,6 +99,7 @@ os.kill(os.getpid(), 9)
 )
 def test_a_failed_action_is_named_with_its_cause_and_its_log(tmp_path, capsys, script, cause):
     (tmp_path / "action.sh").write_text(f"echo 'samerun: warning: before {cause}'; {script}")
+    action = FrozenAction.model_construct(file=tmp_path / "action.json", stage="export", label="export wide")
     with pytest.raises(UserError, match=f"could not export wide: {cause}.*Log: {tmp_path}/action.log"):
-        LocalActions().run("export wide", tmp_path / "action.sh", tmp_path / "receipt", tmp_path, 1, None)
+        LocalActions().run(action, tmp_path / "action.log", 1, None)
     assert capsys.readouterr().err == f"samerun: warning: before {cause}\n"

@@ -7,8 +7,8 @@ from tests.ranks import on_ranks
 from tests.support.lab import TINY
 from training.errors import UserError
 from training.model.experts import measure_balance, watching_routers
-from training.preflight.model import describe_model
 from training.settings.run import Settings
+from training.trainer.preflight.model import describe_model
 
 EXPERTS = {"num_local_experts": 4, "num_experts_per_tok": 2}
 MIXTURES = {

@@ -33,6 +33,7 @@ def write(folder, files):
         (folder / name).write_text(text)
 
 
+@pytest.mark.slow
 def test_each_way_to_import_finds_the_version_of_its_own_snapshot(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     write(tmp_path, {f"my/{way}.py": f"import json, numpy.linalg\n{text}" for way, text in WAYS.items()})

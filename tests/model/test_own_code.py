@@ -9,7 +9,9 @@ from safetensors.torch import load_model as load_safetensors
 from tests.engine import tiny
 from tests.model import own_code
 from tests.ranks import on_ranks
-from training.export.folder import export_model
+from training.evaluation.export.folder import export_model
+
+pytestmark = pytest.mark.slow
 
 
 def spec_of(tokenizer, shifted):

@@ -5,8 +5,8 @@ import pytest
 from tests.engine import tiny
 from tests.model import own_code
 from training.errors import UserError
-from training.preflight.model import describe_model
 from training.settings.train import check_combination
+from training.trainer.preflight.model import describe_model
 
 OWN = own_code.__file__
 ISOLATED = {"isolate_documents": True}

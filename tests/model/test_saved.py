@@ -9,12 +9,12 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from tests.engine import tiny
 from tests.ranks import on_ranks
-from training.export.folder import export_model
+from training.evaluation.export.folder import export_model
+from training.evaluation.unsharded.model import load_model
+from training.evaluation.unsharded.scorer import Scorer
 from training.model.build import build_skeleton
-from training.preflight.model import describe_model
-from training.rehearsal.make_believe import fake_tensors, first_rank_of
-from training.unsharded.model import load_model
-from training.unsharded.scorer import Scorer
+from training.trainer.preflight.model import describe_model
+from training.trainer.rehearsal.make_believe import fake_tensors, first_rank_of
 
 BATCH = tiny.global_batch(0)
 LORA = {"targets": ["q_proj", "v_proj"], "rank": 3}
@@ -80,6 +80,7 @@ def needs(case):
         pytest.skip("needs bitsandbytes" if case.endswith("bit") else "needs peft")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("case", CASES)
 def test_it_learns_resumes_and_evaluates_alike_outside_the_engine(specs, outcomes, case):
     spec, outcome = specs[case], outcomes[case]

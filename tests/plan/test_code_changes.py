@@ -17,18 +17,25 @@ def stages(lab):
 
 
 def test_an_upgrade_with_edits_everywhere_redoes_nothing(finished_lab, edit_source):
-    for name in ("tokenizing/writer", "batches/order", "engine/engine", "evaluation/loss", "export/folder"):
+    for name in (
+        "data/tokenizing/writer",
+        "data/batches/order",
+        "engine/engine",
+        "evaluation/scores/loss",
+        "evaluation/export/folder",
+    ):
         source = edit_source(f"training/{name}.py")
     assert {"tokenize", "train", "evaluate", "export"} <= stages(finished_lab)
     source[LOCK_FILE] = json.dumps(lock_for(source)).encode()  # which is what makes an edit a release
     assert stages(finished_lab) <= RESULTS
 
 
+@pytest.mark.slow
 def test_evaluations_that_cannot_be_redone_stay_and_are_marked(finished_lab, edit_source):
     lab, before = finished_lab, finished_lab.everything()
     for _ in range(2):
         first_code = lab.manifest()["earlier_evaluations"][:1] or [lab.manifest()["fingerprints"]["code"]]
-        edit_source("training/evaluation/loss.py")
+        edit_source("training/evaluation/scores/loss.py")
         assert stages(lab) == {"evaluate", *RESULTS}
         lab.run()
         code = first_code[0].get("code") or first_code[0]["evaluate"]
@@ -39,14 +46,17 @@ def test_evaluations_that_cannot_be_redone_stay_and_are_marked(finished_lab, edi
         assert f"steps 4, 8 were made by earlier code ({code})" in (lab.results / "report.html").read_text()
 
 
+@pytest.mark.slow
 def test_an_edit_is_not_adopted_silently_and_a_replay_tells_whether_it_matters(finished_lab, edit_source, capsys):
     lab = finished_lab
     make_costly(lab, hours=2)
-    edit_source("training/loop/tensors.py")
-    with pytest.raises(UserError, match=r"\(training/loop/tensors.py\), and 2.0 device-hours .* `samerun verify`"):
+    edit_source("training/engine/loop/tensors.py")
+    with pytest.raises(
+        UserError, match=r"\(training/engine/loop/tensors.py\), and 2.0 device-hours .* `samerun verify`"
+    ):
         lab.stale()
     assert lab.samerun("verify") == 0 and "give the same bits" in capsys.readouterr().out
-    edit_source("training/loop/schedule.py", ".shape](step - 1,", ".shape](step,")
+    edit_source("training/engine/loop/schedule.py", ".shape](step - 1,", ".shape](step,")
     assert lab.samerun("verify") == 1 and "first difference is at step 2" in capsys.readouterr().out
 
 
@@ -71,7 +81,7 @@ def test_keep_holds_for_each_run_of_a_sweep_until_retrain(finished_lab, edit_sou
 
 def test_a_kept_run_stays_on_its_own_tokens(finished_lab, edit_source):
     lab, tokens = finished_lab, finished_lab.spec().data
-    edit_source("training/tokenizing/tokenize.py", "lengths.cumsum(), self.pipeline.eos", "lengths.cumsum(), 5")
+    edit_source("training/data/tokenizing/tokenize.py", "lengths.cumsum(), self.pipeline.eos", "lengths.cumsum(), 5")
     lab.set({"on_code_change": "keep", "train.steps": 16})
     assert lab.spec().data == tokens and "tokenize" not in stages(lab)
     shutil.rmtree(tokens.sources["text"].entries[0])

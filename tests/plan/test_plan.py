@@ -7,13 +7,13 @@ import sys
 import pytest
 
 from tests.support.lab import write_documents
-from training.actions import run_action
 from training.errors import UserError
+from training.launch.actions import FrozenAction
 
 
 def planned(new_lab, changes=None):
     lab = new_lab(changes)
-    lab.run(("scan",))
+    lab.run(())
     return lab
 
 
@@ -26,6 +26,7 @@ def test_fingerprints_stay_as_they_are(new_lab):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("changes", "same"),
     [
@@ -73,17 +74,18 @@ def test_the_same_documents_saved_otherwise_train_to_the_same_weights(new_lab):
 
 def test_data_edited_after_hashing_is_not_stored_under_the_old_hash(new_lab):
     lab = new_lab()
-    lab.run(("scan", "train_tokenizer"))
+    lab.run(("train_tokenizer",))
     with contextlib.chdir(lab.folder):
         planner = lab.planner()
         planner.freeze(plan := planner.plan(), sys.executable)
         write_documents(lab.folder / "held.jsonl", 5, seed=9)
         action = next(action for action in plan.actions if action.label == "tokenize held")
         with pytest.raises(UserError, match=r"held\.jsonl changed after it was hashed"):
-            run_action(action.stage, planner.folder / f"{action.id}.json", planner.receipt(action))
+            FrozenAction.read(planner.frozen(action).file).carry_out()
     assert not list(lab.store.glob("tokens/*/*"))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("change", [{"data.sequence_length": 32}, {"data.holdout": 0.1}, {"data.batching": "padding"}])
 def test_a_source_cannot_go_on_if_it_is_cut_into_other_samples(new_lab, change):
     later = {"from": {"run": "main", "step": 8}} | change
@@ -99,7 +101,7 @@ def test_a_file_that_is_renamed_to_another_format_is_other_data(new_lab):
     file = (lab.folder / "train.jsonl").rename(lab.folder / "corpus" / "a.jsonl")
 
     def identities():
-        lab.run(("scan",))
+        lab.run(())
         return lab.spec().trajectory.lineage, lab.spec().evaluation_keys["validation"]
 
     first = identities()

@@ -4,11 +4,14 @@ import json
 import math
 import shutil
 
+import pytest
 from safetensors.numpy import load_file
 
 from tests.support.lab import edit
 from tests.support.studies import steps_executed
 from training.store.files import read_json, write_json
+
+pytestmark = pytest.mark.slow
 
 TOKENS_PER_STEP = 6 * 16
 
@@ -44,14 +47,14 @@ def test_lengths_by_size_share_their_trunk_and_diff_finds_where_they_part(new_la
     manifest["fingerprints"]["data"]["text"] = "other-text"
     manifest["fingerprints"]["code"]["train"] = "other-code"
     lineage = lab.spec("short").trajectory.lineage
-    for file, name in {"code.json": "training/loop", "source.json": "training/loop/loop.py"}.items():
+    for file, name in {"code.json": "training/engine/loop", "source.json": "training/engine/loop/loop.py"}.items():
         write_json(lineage.with_name("edited") / file, read_json(lineage / file) | {name: "another digest"})
     manifest["stored_as"]["checkpoint"] = manifest["stored_as"]["checkpoint"].replace(lineage.name, "edited")
     (copy / "manifest.json").write_text(json.dumps(manifest))
     edit(copy / "metrics.csv", lab.table("metrics.csv", "short")[2]["loss"], "9.5")
     for part in ("source text other-text", "train other-code", "both: settings.", "part at step 3: A B loss 9.5"):
         assert part in diff("copy", "short")
-    assert "The files that differ: training/loop/loop.py The same" in diff("copy", "short")
+    assert "The files that differ: training/engine/loop/loop.py The same" in diff("copy", "short")
     assert "name one of tiny/long tiny/short" in lab.samerun("diff", "tiny", "copy")
     assert "no run lnog has results; there are copy/main" in lab.samerun("diff", "short", "lnog")
 

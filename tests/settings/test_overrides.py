@@ -118,7 +118,7 @@ def test_a_ramp_is_replaced_whole(load, texts, words):
     assert (train.batch_ramp, train.global_batch_size) == ({0: 8, 10: 32}, 32)
 
 
-def test_a_length_by_size_replaces_an_inherited_one_also_through_a_bundle(load):
+def test_a_length_replaces_an_inherited_one_also_through_a_bundle(load):
     text = "runs: {a: {}, b: {train.flops: 1e9}, c: {train.flops: 1e9, train: {steps: 200}}}"
     runs = load(text).runs
     assert [(run.train.steps, run.train.flops) for run in runs.values()] == [(200, None), (None, 1e9), (200, 1e9)]
@@ -126,6 +126,9 @@ def test_a_length_by_size_replaces_an_inherited_one_also_through_a_bundle(load):
     assert [run.as_written() for run in load_experiment([Path("bundled.yaml")]).runs.values()] == [
         run.as_written() for run in runs.values()
     ]
+    for text, lengths in {"train: {tokens: 1e9}": (None, 1e9), "train: {tokens: 1e9, steps: 7}": (7, 1e9)}.items():
+        train = load(text).runs["main"].train
+        assert (train.steps, train.tokens) == lengths
     assert load("train: {flops: 1e9}", "train={steps: 5}").runs["main"].train.flops is None
     assert load("sweep: {schedule.warmup_ratio: [0.1]}").runs["warmup_ratio=0.1"].schedule.warmup_steps is None
 
@@ -141,7 +144,6 @@ def test_a_length_by_size_replaces_an_inherited_one_also_through_a_bundle(load):
         (SIZES, "seed=1", "seed: has no effect, because 0.yaml:7 replaces it"),
         (SIZES, "train={clip_norm: null}", "train.clip_norm: has no effect"),
         ("sweep: {train.flops: [1e9]}", "train={steps: 5}", "train.steps: has no effect, because 0.yaml:2"),
-        ("", "train={tokens: 1e9}", "ends the run first; set that to null"),
         ("", "schedule={cooldown_steps: 5}", "has no effect, because schedule.name is cosine"),
         ("runs: runs.csv", "runs={baseline: null}", "the runs are the rows of runs.csv"),
         ("", 'sweep={"model.settings.hidden_size,seed": [[8, 1]]}', "to move several settings together"),
@@ -160,9 +162,7 @@ def test_an_override_without_effect_is_refused(load, text, word, message):
         ([SIZES, "seed: 5"], "1.yaml:2: seed: has no effect, because 0.yaml:7 replaces it"),
         (["runs: {a: {seed: 3}}\nsweep: {seed: [1]}"], "0.yaml:2: seed: has no effect, because 0.yaml:3 replaces it"),
         (["sweep:\n optimizer.lr: [1]\n optimizer: [{lr: 2}]"], "0.yaml:3: optimizer.lr: has no effect"),
-        (["sweep: {train.tokens: [1e4, 1e9]}"], "ends the run first"),
         (["sweep: {schedule.cooldown_steps: [5, 9]}"], "0.yaml:2: schedule.cooldown_steps: has no effect, because sch"),
-        (["train: {epochs: 3}"], "may end the run first"),
     ],
 )
 def test_in_a_file_it_gets_a_warning(load, capsys, texts, warning):

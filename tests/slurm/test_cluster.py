@@ -5,13 +5,14 @@ import signal
 
 import pytest
 
+from tests.store.migrations.release import LATEST, unpack_release, use_files_of
 from tests.support.faults import started, stepping
 from tests.support.lab import wait_until
 from tests.support.studies import COOLDOWNS, steps_executed, trained_alone
 from training.launch.jobs import is_alive
-from training.run.inventory import Inventory
-from training.run.side_jobs import host_bytes
-from training.without_snakemake import PREPARATION
+from training.launch.side_jobs import host_bytes
+from training.plan.actions import PREPARATION
+from training.store.run.inventory import Inventory
 
 pytestmark = pytest.mark.slurm
 
@@ -24,7 +25,7 @@ def test_the_main_job(cluster, new_lab, faults, monkeypatch):
     as_on_gpus = RUN | {"train": {"steps": 200, "precision": "bf16-mixed", "compile": True}}
     lab, alone = new_lab(as_on_gpus | {"resources": {"nodes": 2}, "evaluation.at_start": True}), new_lab(as_on_gpus)
     with monkeypatch.context() as own:
-        own.setenv("TORCHINDUCTOR_CACHE_DIR", str(alone.folder / "compiled"))
+        own.setenv("TORCHINDUCTOR_CACHE_DIR", str(alone.folder.with_name("compiled")))
         alone.run_to_results()
     (lab.folder / "profiles/slurm/site.yaml").write_text("resources: {partition: gpu, setup: [export SITE=ours]}")
     faults.brake()
@@ -55,6 +56,30 @@ def test_the_main_job(cluster, new_lab, faults, monkeypatch):
     assert after["first_step"] == before["last_step"] + 1
     assert "SITE=ours" not in (lab.results / "report.html").read_text() + str(lab.manifest())
     assert "Nothing to be done" in lab.finish(cluster.snakemake(lab))
+
+
+def test_a_released_profile_goes_through_a_preemption_under_the_stock_executor(
+    cluster, new_lab, faults, undisturbed, tmp_path
+):
+    lab = new_lab(RUN | TWO_NODES | {"resources.jobs.export": {"memory": "2G", "sbatch": {"mail-type": "NONE"}}})
+    use_files_of(unpack_release(LATEST, tmp_path / "release"), lab)
+    assert "executor: slurm" in (lab.folder / "profiles/slurm/config.yaml").read_text()
+    lab.run(("train_tokenizer",))
+    faults.brake()
+    call = cluster.snakemake(lab)
+    job = started(lab).job
+    attempt = stepping(job)
+    cluster.preempt()
+    stepping(job, after=attempt)
+    faults.release()
+    assert "validation loss at step 200" in lab.finish(call)
+    before, after = lab.manifest()["allocations"]
+    assert (before["reason"], after["first_step"]) == ("preempted", before["last_step"] + 1)
+    assert lab.outcome() == undisturbed(200) and (lab.results / "report.html").exists()
+    asked = {
+        comment.split("_")[1]: rest for comment, *rest in map(str.split, cluster.jobs("%k %P %m")) if "_" in comment
+    }
+    assert (asked["tokenize"], asked["export"]) == (["cpu", "6000M"], ["cpu", "2G"]) and "train" not in asked
 
 
 def test_every_fault_of_a_cluster(cluster, new_lab, faults, undisturbed):

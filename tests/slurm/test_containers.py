@@ -66,14 +66,16 @@ def test_pyxis_gets_the_image_and_every_folder_that_jobs_need(new_lab, tmp_path,
     (lab.folder / "train.jsonl").symlink_to(tmp_path / "corpus/train.jsonl")
     (tmp_path / "scratch").mkdir()
     lab.store.symlink_to(tmp_path / "scratch")
-    lab.run(("scan",))
+    lab.run(())
     monkeypatch.chdir(lab.folder)
     planner = Planner(lab.planner().experiment, "slurm")
     plan = planner.plan()
     planner.freeze(plan, "host-python")
     tokenize = next(action for action in plan.actions if action.stage == "tokenize")
     [spec] = plan.specs
-    private = Path(shlex.split(planner.script(tokenize).read_text().splitlines()[-1])[2])  # options may hold a secret
+    private = Path(
+        shlex.split(planner.frozen(tokenize).script.read_text().splitlines()[-1])[2]
+    )  # options may hold a secret
     side = shlex.split(private.read_text())[1:]
     training = own_job.srun_python(spec.settings.resources, containers.for_run(spec), 1, spec.code)
     for words, folders in ((side, ["corpus", "lab 0", "scratch"]), (training, ["lab 0", "scratch"])):

@@ -9,7 +9,7 @@ from tests.support.faults import started, stepping
 from tests.support.lab import wait_until
 from training.errors import UserError
 from training.launch.slurm.regrowth import pays
-from training.without_snakemake import PREPARATION
+from training.plan.actions import PREPARATION
 
 RUN = {"train.steps": 600, "train.global_batch_size": 8, "evaluation.inline": True}
 ELASTIC = {"device": "cpu", "partition": "gpu", "nodes": 4, "min_nodes": 1, "regrow_minutes": 0.05}
@@ -60,7 +60,7 @@ def test_it_starts_small_grows_shrinks_and_keeps_its_bits(cluster, new_lab, faul
 def test_sizes_leave_no_rank_idle_and_mistakes_are_named(new_lab):
     def sizes(batch, **resources):
         lab = new_lab({"train.global_batch_size": batch, "resources": ELASTIC | resources})
-        lab.run(("scan",))
+        lab.run(())
         return lab.spec().settings.busy_sizes()
 
     assert sizes(8) == [1, 2, 4] and sizes(12) == [1, 2, 3]

@@ -4,7 +4,7 @@ import pytest
 
 from tests.support.faults import started, stepping
 from tests.support.lab import wait_until
-from training.without_snakemake import PREPARATION
+from training.plan.actions import PREPARATION
 
 pytestmark = pytest.mark.slurm
 

@@ -12,7 +12,7 @@ import pytest
 
 from tests.support.faults import says, started, stepping
 from tests.support.lab import wait_until
-from training.without_snakemake import PREPARATION
+from training.plan.actions import PREPARATION
 
 pytestmark = pytest.mark.slurm
 
@@ -21,7 +21,7 @@ RUN = {"train.steps": 200, "evaluation.inline": True, "resources": RESOURCES}
 TIMED_OUT = 'echo "error: Socket timed out on send/recv operation" >&2; exit 1'
 MOODY_SBATCH = f"""
 echo "Welcome to the cluster. Maintenance is on day 12, ask about job 99999"
-if [[ $* == *--job-name=main.* ]]; then
+if grep -qs -- --job-name=main. "$1"; then
     once limit && {{ echo "sbatch: error: QOSMaxSubmitJobPerUserLimit" >&2; exit 1; }}
     once time-out && {{ "$real" "$@" >/dev/null; {TIMED_OUT}; }}
 fi
@@ -81,6 +81,7 @@ def test_one_job_although_slurm_hides_it_is_silent_holds_it_and_suspends_it(clus
     cluster.call("scancel", "--signal=USR2", job_id)
     attempt = stepping(job, after=attempt)
     assert (cluster.wrappers / "silence.done").exists()
+    assert f"Requeued job {job_id}" in (job.folder / f"slurm/{job_id}.log").read_text()  # submitit's words
 
     cluster.call("scontrol", "requeuehold", job_id)
     says(call, f"until `scontrol release {job_id}`")
@@ -92,7 +93,9 @@ def test_one_job_although_slurm_hides_it_is_silent_holds_it_and_suspends_it(clus
 
     # Since 24.05, Slurm requeues a job that finishes in its grace time, unless the job forbids it.
     assert "Requeue=0" in cluster.call("scontrol", "-a", "show", "job", job_id)
-    script = (job.folder / "slurm/job.sh").read_text()
+    script = cluster.call(
+        "cat", *(file for file in job.folder.glob("slurm/.sub*") if job.submission["name"] in file.read_text())
+    )
     as_requeued = {"SLURM_JOB_ID": job_id, "SLURM_JOB_NAME": job.submission["name"]}
     subprocess.run(["bash", "-c", script], env=os.environ | as_requeued, check=True)
     assert len(job.attempts()) == 3
@@ -102,7 +105,7 @@ def test_a_run_goes_on_by_itself_where_slurm_does_not_requeue_it(cluster, new_la
     lab = new_lab(RUN | {"resources.setup": ["export TIMES=$((TIMES + 1))"]})
     lab.run(PREPARATION)
     cluster.set_partition("PreemptMode=CANCEL", "GraceTime=0")
-    cluster.wrap("sbatch", 'set -- "${@/#--requeue/--no-requeue}"')  # as a site's submit filter would
+    cluster.wrap("sbatch", 'set -- --no-requeue "$@"')  # as a site's submit filter would
     cluster.variables = {"SBATCH_EXPORT": "PATH,HOME,PYTHONPATH,TEST_FAULTS,SLURM_CONF"}
     faults.brake()
     call = cluster.snakemake(lab)
@@ -197,10 +200,11 @@ import sys
 from pathlib import Path
 from training.launch import jobs
 from training.launch.slurm import sbatch
+from training.launch.slurm.through_submitit import Script
 from training.store.attempts import Job
 job = Job(Path("job"))
 if sys.argv[1:]:
-    sbatch.submit(job, {"launcher": "slurm", "run": "theirs", "token": "t"}, {"hold": True}, Path("job.sh"))
+    sbatch.submit(job, {"launcher": "slurm", "run": "theirs", "token": "t"}, {"hold": True}, Script([]))
 print(*jobs.standing(job)[:2])
 """
 # Without an accounting daemon there is no second cluster, so this one plays it: only who names it finds its jobs.
@@ -217,7 +221,6 @@ def test_a_job_of_a_colleague_or_on_another_cluster_is_not_taken_for_gone(cluste
         return subprocess.run(command, cwd=cluster.home, capture_output=True, text=True, check=True).stdout
 
     cluster.home.chmod(0o755)
-    (cluster.home / "job.sh").write_text("#!/bin/sh\n")
     assert look("submit").startswith("queued") and look(user="daemon").startswith("queued it is held")
     cluster.configure("PrivateData=jobs")
     assert look(user="daemon").startswith("unknown Slurm does not show the jobs of user")

@@ -25,6 +25,7 @@ def flip_a_bit(file):
     file.write_bytes(content)
 
 
+@pytest.mark.slow
 def test_what_the_results_still_hold_is_put_back(finished_lab, capsys):
     lab, before = finished_lab, finished_lab.everything()
     purge(lab)
@@ -39,6 +40,7 @@ def test_what_the_results_still_hold_is_put_back(finished_lab, capsys):
     assert lab.everything() == before
 
 
+@pytest.mark.slow
 def test_without_a_copy_it_is_named_and_then_trained_again(finished_lab, capsys):
     lab, before = finished_lab, finished_lab.everything()
     purge(lab)
@@ -75,6 +77,7 @@ def test_a_deep_check_finds_other_content_and_the_next_call_mends_it(finished_la
     assert (tokens.read_bytes(), lab.everything(), lab.attempts()) == (content, before, 1)
 
 
+@pytest.mark.slow
 def test_no_single_lost_or_emptied_file_goes_unseen_or_ends_in_a_traceback(finished_lab, capsys):
     lab = finished_lab
     lab.run()

@@ -7,6 +7,8 @@ import pytest
 
 from training.store.checkpoints import METRICS
 
+pytestmark = pytest.mark.slow
+
 REPEATABLE = {
     "train.determinism": "repeatable",
     "checkpoint": {"every_steps": 4, "keep_last": 1},

@@ -1,8 +1,12 @@
 """Retention, pins and gc on a store that two experiments share."""
 
+import pytest
+
 from tests.support.faults import stepping
 from tests.support.lab import kept
 from training.launch.jobs import is_alive
+
+pytestmark = pytest.mark.slow
 
 
 def test_only_what_nobody_needs_goes(new_lab, faults, tmp_path, capsys):
@@ -24,9 +28,9 @@ def test_only_what_nobody_needs_goes(new_lab, faults, tmp_path, capsys):
     live = other.start_job()
     stepping(live.job)
     other.set({"seed": 9})  # now only its job speaks for that run
-    other.run(("scan",))
+    other.run(())
     lab.set({"optimizer.lr": 0.01})
-    lab.run(("scan",))
+    lab.run(())
 
     capsys.readouterr()
     before = kept(first)

@@ -11,6 +11,7 @@ import sys
 import tempfile
 from pathlib import Path
 
+import pytest
 from hypothesis import HealthCheck, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, rule, run_state_machine_as_test
@@ -19,9 +20,11 @@ from benchmarks.made_up_runs import train
 from tests.support.faults import crashing_at
 from tests.support.lab import Lab
 from training.plan import code
-from training.run.inventory import Inventory
-from training.run.shortfalls import remarks, shortfalls
+from training.results.shortfalls import remarks, shortfalls
 from training.store.checkpoints import METRICS, lineage_checkpoints
+from training.store.run.inventory import Inventory
+
+pytestmark = pytest.mark.slow
 
 BASE = {"train.determinism": "repeatable", "checkpoint": {"keep_last": 1}, "data.validation": [], "store": "../store"}
 WHO, RANKS = st.integers(0, 1), st.integers(1, 2)
@@ -36,7 +39,7 @@ class Users(RuleBasedStateMachine):
         self.labs = [Lab(self.folder / name, BASE) for name in "ab"]
         self.specs, self.seen, self.pinned, self.bits, self.purged = [{}, {}], {}, set(), {}, set()
         for who in (0, 1):
-            self.labs[who].run(("scan",))
+            self.labs[who].run(())
             self.work(who, ranks=1)
 
     def work(self, who, ranks, every=2, until=None):

@@ -8,13 +8,12 @@ from pathlib import Path
 import pytest
 
 from benchmarks import made_up_runs
+from training.engine.loop.rollback import RecentLosses, roll_back
+from training.engine.loop.schedule import batch_number, samples_of_step
 from training.launch.restarts import may_start
-from training.loop.rollback import roll_back
-from training.loop.schedule import batch_number, samples_of_step
 from training.plan import code
-from training.run.shortfalls import remarks
-from training.run.spikes import RecentLosses
-from training.run.tables import result_tables
+from training.results.files import result_tables
+from training.results.shortfalls import remarks
 from training.settings.data import Data
 from training.settings.rollback import Rollback
 from training.settings.train import Train
@@ -89,7 +88,7 @@ def poisoned(new_lab, monkeypatch):
         )
         lab = new_lab({"rollback": RULES, "train.steps": 40, "data.validation": [], "checkpoint": {"keep_last": 1}})
         lab.set(changes or {})
-        lab.run(("scan",))
+        lab.run(())
         return lab
 
     return make

@@ -21,13 +21,13 @@ def test_folders_with_the_same_name_and_a_linked_store_are_told_apart(finished_l
     first, store = finished_lab, tmp_path / "lab store"
     first.store.rename(store)
     first.store.symlink_to(store)
-    first.run(("scan",))
+    first.run(())
     fresh, copy = new_lab({"seed": 1}), new_lab({"seed": 2})
     fresh.store.symlink_to(store)
     copy.store.symlink_to(store)
     shutil.copytree(first.results, copy.results, symlinks=True)  # with the experiment's id in it
     for other in (fresh, copy):
-        other.run(("scan",))
+        other.run(())
         assert other.samerun("gc", "--delete", "--forget-missing") == 0
     assert first.kept() == {12: True} and {action.stage for action in first.stale()} <= {"publish", "plots", "report"}
 
@@ -35,11 +35,12 @@ def test_folders_with_the_same_name_and_a_linked_store_are_told_apart(finished_l
     capsys.readouterr()
     assert fresh.samerun("gc", "--delete") == 0
     assert "is gone or not mounted" in capsys.readouterr().out and first.kept() == {12: True}
-    first.run(("scan",))
+    first.run(())
     assert fresh.samerun("gc", "--delete") == 0
     assert "is gone" not in capsys.readouterr().out and len(list(store.glob("experiments/*"))) == 3
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(os.geteuid() != 0 or not shutil.which("setpriv"), reason="becoming other users needs root")
 def test_two_users_of_one_group():
     group, users = 64990, (64991, 64992)

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from training.loop.schedule import batch_number, build_schedule, learning_rate
+from training.engine.loop.schedule import batch_number, build_schedule, learning_rate
 from training.settings.schedule import Schedule
 from training.store.trajectory import Trajectory
 

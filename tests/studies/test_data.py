@@ -8,7 +8,7 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from tests.support.lab import sentences
-from training.batches.batches import TrainingBatches
+from training.data.batches.batches import TrainingBatches
 
 
 def test_text_a_flat_file_and_input_ids_give_the_same_weights(finished_lab):
@@ -26,6 +26,7 @@ def test_text_a_flat_file_and_input_ids_give_the_same_weights(finished_lab):
     assert lab.outcome("flat") == lab.outcome("rows") == before
 
 
+@pytest.mark.slow
 def test_experts_are_watched_without_a_change_of_bits_on_whole_documents(new_lab):
     experts = {"intermediate_size": 32, "num_key_value_heads": 2, "num_local_experts": 4, "num_experts_per_tok": 2}
     lab = new_lab({"model.architecture": "mixtral", "data.batching": "whole", "data.sequence_length": 64})

@@ -10,11 +10,11 @@ import torch
 from safetensors.torch import load_model as load_safetensors
 
 from tests.support.lab import REPOSITORY, edit, sentences
+from training.engine.loop.feed import Feed
 from training.errors import UserError
-from training.loop.feed import Feed
+from training.launch.stages.export import write_export
 from training.model.user_code import load_definition
 from training.plan.trunks import Legs
-from training.stages.export import write_export
 
 OWN_CODE = {
     "model": {"architecture": "my/net.py:Net", "settings": {"width": 8, "depth": 2}},
@@ -61,6 +61,7 @@ def logs(lab, run="main"):
     return "".join(attempt.log().read_text() for attempt in lab.spec(run).job.attempts())
 
 
+@pytest.mark.slow
 def test_own_code_an_average_and_a_ramp_resume_on_other_ranks_and_probes_change_nothing(new_lab):
     plain = with_own_code(new_lab, {"evaluation.inline": False, "monitor.norms_every_steps": 1})
     plain.run_to_results()
@@ -123,7 +124,7 @@ def test_runs_share_their_steps_and_one_check_until_their_ramps_part(new_lab):
     ramps = {"flat": {}, "early": {"train.batch_ramp": {0: 6, 4: 8}}, "late": {"train.batch_ramp": {0: 6, 7: 8}}}
     others = {"z": {"objective.z_loss": 0.1}, "wide": {"model.settings.hidden_size": 32}}
     lab = new_lab({"runs": ramps | others})
-    plan = lab.run(("scan",))
+    plan = lab.run(())
     assert {leg.spec.name: leg.begin for leg in Legs(plan.runs).all} == {
         "flat": 0,
         "early": 4,
@@ -136,7 +137,7 @@ def test_runs_share_their_steps_and_one_check_until_their_ramps_part(new_lab):
     ]
     lab.set({"runs.wide": {"model.settings.hiden_size": 32}})
     with pytest.raises(UserError, match=r"run wide: model\.settings\.hiden_size"):
-        lab.run(("scan", "train_tokenizer", "tokenize", "check"))
+        lab.run(("train_tokenizer", "tokenize", "check"))
 
 
 PAIRS = {"path": "pairs.jsonl", "prompt": "{start}", "chosen": " {good}", "rejected": " {bad}"}
@@ -155,6 +156,7 @@ TUNED = {
 }
 
 
+@pytest.mark.slow
 def test_dpo_scores_each_pair_once_with_the_starting_model_also_after_a_resume(new_lab):
     labs = [
         new_lab({"train.steps": 4, "runs": {"base": {}, "tuned": TUNED}, "evaluation.inline": each})
@@ -191,6 +193,7 @@ def test_dpo_scores_each_pair_once_with_the_starting_model_also_after_a_resume(n
     assert lab.samerun("verify", "tuned") == 0
 
 
+@pytest.mark.slow
 def test_a_split_run_learns_from_a_teacher_whose_files_are_part_of_it(new_lab):
     lab = new_lab({"train.steps": 2, "evaluation.inline": False})
     lab.run_to_results()
@@ -200,7 +203,7 @@ def test_a_split_run_learns_from_a_teacher_whose_files_are_part_of_it(new_lab):
         {"model": {"pretrained": "teacher"}, "tokenizer": None, "objective": objective, "train.context_parallel": 2}
     )
     with pytest.raises(UserError, match="the number of ranks must be a multiple of it, and it is 1"):
-        lab.run(("scan",))
+        lab.run(())
     lab.set({"resources.devices_per_node": 2})
     lab.run_to_results()
     first, second = lab.table("metrics.csv")
@@ -209,6 +212,6 @@ def test_a_split_run_learns_from_a_teacher_whose_files_are_part_of_it(new_lab):
     assert lab.samerun("plan") == 0
     shutil.copytree(lab.folder / "teacher", lab.folder / "moved")
     lab.set({"objective.teacher": "moved"})
-    assert not lab.run(("scan",)).runs["main"].lacks_steps
+    assert not lab.run(()).runs["main"].lacks_steps
     shutil.copyfile(lab.results / "runs/main/model/model.safetensors", lab.folder / "moved/model.safetensors")
-    assert lab.run(("scan",)).runs["main"].lacks_steps
+    assert lab.run(()).runs["main"].lacks_steps

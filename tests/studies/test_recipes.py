@@ -8,13 +8,15 @@ import signal
 import pytest
 
 from experiments.stand_ins import write_stand_ins
-from tests.services.hub_stand_in import HubStandIn
-from tests.services.wandb_stand_in import WandbStandIn
+from tests.results.services.hub_stand_in import HubStandIn
+from tests.results.services.wandb_stand_in import WandbStandIn
 from tests.support.faults import stepping
 from tests.support.lab import kept, wait_until
-from training.loop.schedule import learning_rate
+from training.engine.loop.schedule import learning_rate
+from training.plan.actions import PREPARATION
 from training.settings.document import Document
-from training.without_snakemake import PREPARATION
+
+pytestmark = pytest.mark.slow
 
 # Keyed by the number of updates done, as the recipes give them.
 RATES = {
@@ -53,7 +55,7 @@ def test_full_size_recipe_builds_its_dag_with_the_recipes_rates(recipe_lab, name
         examples = lab.folder / "data/samsum"
         for file in examples.iterdir():
             file.write_text(file.read_text() * 150)
-    lab.run(PREPARATION if name == "llama-finetune" else ("scan",))
+    lab.run(PREPARATION if name == "llama-finetune" else ())
     assert "train main to step" in lab.snakemake("-n")
     way = lab.spec().trajectory
     if name == "llama-finetune":
@@ -93,7 +95,6 @@ def test_twin_learns_and_survives_a_kill(recipe_lab, faults, name):
         assert len(undisturbed.manifest()["warnings"]) >= 2
 
 
-@pytest.mark.slow
 def test_services_get_each_step_once_across_restarts(new_lab, faults, monkeypatch):
     settings = {"train.steps": 20, "checkpoint": {"every_steps": 5, "keep_last": 1}, "monitor": {"profiler": True}}
     settings |= {"evaluation": {"every_steps": 10, "generation": {"prompts": ["the cat"], "max_new_tokens": 4}}}

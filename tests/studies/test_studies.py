@@ -10,6 +10,8 @@ from tests.support.lab import Lab, write_documents
 from tests.support.studies import COOLDOWNS, steps_executed, trained_alone
 from training.results.status import run_status
 
+pytestmark = pytest.mark.slow
+
 OWN_MODEL = """
 import torch
 
@@ -37,7 +39,6 @@ def test_cooldowns_share_their_trunk(new_lab):
     assert [row["step"] for row in lab.table("evaluations.csv", "steps=200")][::4] == ["60", "120", "180", "200"]
 
 
-@pytest.mark.slow
 def test_a_grid_with_a_diverging_rate_and_a_failing_run_gives_the_report(new_lab):
     lab = new_lab({"sweep": {"optimizer.lr": [0.003, 0.01, 1e30], "seed": [1, 2]}, "evaluation.inline": True})
     lab.set({"evaluation.at_start": True})
@@ -67,7 +68,7 @@ def test_three_stages(new_lab, capsys):
         "same": {"from": {"run": "base", "step": 8}},
         "cool": {"from": {"run": "base", "step": 8}, "data.mixture": {"text": 1, "more": 3}, "schedule": cooldown},
         "tune": {"from": {"run": "cool", "load": "weights"}, "data.mixture": ["qa"], "train.steps": 3}
-        | {"data.sequence_length": 32},
+        | {"data.batching": "packing"},
     }
     sources = {"more": {"path": "more.jsonl"}, "qa": {"path": "more.jsonl", "prompt": "Q:", "completion": " {text}"}}
     lab = new_lab({f"data.sources.{name}": source for name, source in sources.items()})

@@ -16,13 +16,14 @@ import yaml
 from training import cli
 from training.launch import jobs
 from training.launch.devices import settle_devices
+from training.plan.actions import PREPARATION
 from training.plan.plan import Planner
-from training.run.inventory import Inventory
+from training.plan.without_snakemake import run_without_snakemake
 from training.settings.document import Document
 from training.settings.experiment import load_experiment
 from training.store.files import read_checked_json, write_checked_json
+from training.store.run.inventory import Inventory
 from training.store.store import Store
-from training.without_snakemake import PREPARATION, run_without_snakemake
 
 REPOSITORY = Path(__file__).parents[2]
 TINY = {

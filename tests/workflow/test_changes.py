@@ -10,8 +10,10 @@ import pytest
 
 from tests.support.lab import edit, make_costly, write_documents
 
+pytestmark = pytest.mark.slow
+
 WRITTEN_BY = {
-    "scan": "store/hashes.json",
+    "hash": "store/hashes.json",
     "train_tokenizer": "store/tokenizers/*/*/tokenizer.json",
     "tokenize": "store/tokens/*/*/*.bin",
     "check": "store/checks/*/*/check.json",
@@ -70,7 +72,7 @@ def test_each_change_reruns_what_it_makes_stale(new_lab):
     lab.set({"resources.devices_per_node": 2, "checkpoint.keep_last": 1, "on_code_change": "retrain"})
     lab.set({"monitor": {"norms_every_steps": 1000}, "tracking": {"wandb": {"mode": "disabled"}}})
     edit(lab.folder / "config.yaml", "lr: 0.01", "lr: 1e-2  # the same")
-    edit(lab.folder / "training/loop/loop.py", "\ndef train(", "\n# A comment.\n\n\ndef train(")
+    edit(lab.folder / "training/engine/loop/loop.py", "\ndef train(", "\n# A comment.\n\n\ndef train(")
     shutil.rmtree(lab.folder / ".snakemake")
     lab.folder = lab.folder.rename(lab.folder.with_name("moved"))
     assert computed(lab) == set()
@@ -80,8 +82,8 @@ def test_each_change_reruns_what_it_makes_stale(new_lab):
     os.utime(lab.folder / "held.jsonl")
     (lab.folder / "train.jsonl").rename(lab.folder / "renamed.jsonl")
     lab.set({"data.sources.text.path": "renamed.jsonl"})
-    assert "known only after" in lab.snakemake("-n")
-    assert computed(lab) == {"scan"}
+    assert "Nothing to be done" in lab.snakemake("-n")
+    assert computed(lab) == {"hash"}
 
     with (lab.folder / "analysis/report.py").open("a") as file:
         file.write("EDITED = True\n")
@@ -89,7 +91,7 @@ def test_each_change_reruns_what_it_makes_stale(new_lab):
 
     write_documents(lab.folder / "held.jsonl", 20, seed=3)
     lab.set({"evaluation.every_steps": 4})
-    assert computed(lab) == {"scan", "tokenize", "check", "evaluate", *RESULTS}
+    assert computed(lab) == {"hash", "tokenize", "check", "evaluate", *RESULTS}
     assert {row["step"] for row in lab.table("evaluations.csv")} == {"8", "12"}  # the steps still kept
 
     lab.set({"evaluation.every_steps": None})
@@ -103,9 +105,13 @@ def test_each_change_reruns_what_it_makes_stale(new_lab):
     assert [(a["first_step"], a["last_step"]) for a in lab.manifest()["allocations"]] == [(1, 12), (13, 15)]
     assert lab.outcome()[2][:12] == first[2]
 
-    edit(lab.folder / "training/loop/loop.py", "learning_rate(way, step)", "learning_rate(way, step) / 2")
+    edit(
+        lab.folder / "training/engine/loop/loop.py",
+        "learning_rate(trajectory, step)",
+        "learning_rate(trajectory, step) / 2",
+    )
     lab.set({"on_code_change": "protect"})
-    assert re.search(r"changed .*\(training/loop/loop.py\); training it anew", plan := lab.snakemake("-n"))
+    assert re.search(r"changed .*\(training/engine/loop/loop.py\); training it anew", plan := lab.snakemake("-n"))
     assert re.search(r"^train +1$", plan, re.MULTILINE)
     make_costly(lab, hours=2)
     refusal = lab.snakemake(succeeds=False)
@@ -117,7 +123,7 @@ def test_each_change_reruns_what_it_makes_stale(new_lab):
 
 def test_one_changed_file_of_a_hundred_is_tokenized_alone(new_lab):
     lab = new_lab()
-    lab.run(("scan", "train_tokenizer"))
+    lab.run(("train_tokenizer",))
     shutil.copytree(lab.spec().engine.tokenizer, lab.folder / "tokenizer")
     for number in range(100):
         write_documents(lab.folder / "corpus" / f"{number}.jsonl", 3, seed=number)
@@ -127,7 +133,7 @@ def test_one_changed_file_of_a_hundred_is_tokenized_alone(new_lab):
     before = written(lab)
     lab.run()
     stages = [stage for stage, _, _ in written(lab) - before]
-    assert set(stages) == {"scan", "tokenize", "check", *TRAINING}
+    assert set(stages) == {"hash", "tokenize", "check", *TRAINING}
     assert stages.count("tokenize") == 1
 
     lab.set({"tokenizer": {"train": {"vocab_size": 300}}})

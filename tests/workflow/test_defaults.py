@@ -28,6 +28,7 @@ def history(lab):
     return [(each["ranks"], each["first_step"]) for each in lab.manifest()["allocations"]]
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(len(CORES) < 2, reason="needs two cores")
 def test_one_hash_on_one_and_two_cores_and_on_one_to_three_ranks(lab, new_lab):
     moved = new_lab(NOTHING_SET)
@@ -40,6 +41,7 @@ def test_one_hash_on_one_and_two_cores_and_on_one_to_three_ranks(lab, new_lab):
     assert moved.outcome() == lab.outcome() and moved.manifest()["determinism"] == "exact"
 
 
+@pytest.mark.slow
 def test_memory_settings_and_picks_that_are_written_out_go_on_with_the_run(lab, new_lab):
     moved = new_lab(NOTHING_SET | {"train.steps": 3})
     moved.run_to_results()
@@ -71,6 +73,7 @@ def test_more_ranks_than_the_picked_micro_batches_are_refused_before_a_job(lab):
     assert lab.attempts() == 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("part", "key"), [("hardware", "name"), ("packages", "torch")])
 def test_another_platform_stops_the_run_before_it_trains_and_both_ways_on_are_named(lab, part, key):
     [note] = lab.store.glob("runs/*/*/jobs/*/attempts/*/setup.json")
@@ -88,5 +91,5 @@ def test_another_platform_stops_the_run_before_it_trains_and_both_ways_on_are_na
 
 def test_auto_gives_way_to_a_setting_that_rules_exact_out_and_says_which(new_lab):
     lab = new_lab({"model.attention": "cudnn"})
-    notices = lab.run(("scan",)).notices
+    notices = lab.run(()).notices
     assert any("determinism is fast, since model.attention: cudnn" in notice for notice in notices)

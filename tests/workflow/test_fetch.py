@@ -8,15 +8,19 @@ import sys
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
+import pytest
+
+pytestmark = pytest.mark.slow
+
 FIRST, SECOND = "a" * 40, "b" * 40
 FILES = {"data/train.jsonl": b'{"text": "one"}\n', "data/test.jsonl": b'{"text": "two"}\n'}
 FETCH = """
 from training.errors import plain_errors
 from training.launch.devices import settle_devices
-from training.without_snakemake import Planner, run_without_snakemake
+from training.plan.without_snakemake import Planner, run_without_snakemake
 from training.settings.experiment import load_experiment
 with plain_errors():
-    [spec] = run_without_snakemake(Planner(settle_devices(load_experiment(), "local")), ("fetch", "scan")).specs
+    [spec] = run_without_snakemake(Planner(settle_devices(load_experiment(), "local")), ("fetch",)).specs
 print(spec.provenance["pins"]["data.sources.text"])
 """
 

@@ -8,10 +8,11 @@ import pytest
 
 from tests.support.lab import REPOSITORY
 
+pytestmark = pytest.mark.slow
+
 MISSING = ("snakemake", "submitit", "gigatoken", "plotly", "wandb")
 
 
-@pytest.mark.slow
 def test_the_main_job_needs_no_more_than_such_an_image_has(tmp_path):
     for name in MISSING:
         (tmp_path / f"{name}.py").write_text("raise ImportError")

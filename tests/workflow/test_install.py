@@ -9,6 +9,8 @@ import pytest
 
 from tests.support.lab import REPOSITORY
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.mark.parametrize("arguments", [["-n"], pytest.param(["--config", "train={steps: 2}"], marks=pytest.mark.slow)])
 def test_init_from_the_wheel(tmp_path, arguments):
@@ -27,4 +29,4 @@ def test_init_from_the_wheel(tmp_path, arguments):
 
     run("training.cli", "init", "study", folder=tmp_path)
     output = run("snakemake", "--profile", "local", "all", *arguments, folder=tmp_path / "study")
-    assert ("scan" if arguments == ["-n"] else "report.html") in output
+    assert ("train main to step" if arguments == ["-n"] else "report.html") in output

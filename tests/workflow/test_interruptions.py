@@ -5,10 +5,14 @@ import os
 import signal
 import subprocess
 
+import pytest
+
 from tests.support.faults import stepping
 from tests.support.lab import is_running, wait_until
 from training.launch.jobs import is_alive
-from training.without_snakemake import PREPARATION
+from training.plan.actions import PREPARATION
+
+pytestmark = pytest.mark.slow
 
 
 def in_session(call):

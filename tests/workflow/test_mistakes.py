@@ -14,6 +14,7 @@ def only_error(lab):
     return error
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("old", "new", "expected"),
     [
@@ -33,7 +34,7 @@ def test_mistake(new_lab, old, new, expected):
 
 def test_planning_imports_neither_torch_nor_transformers(new_lab):
     lab = new_lab()
-    lab.run(("scan",))
+    lab.run(())
     command = [sys.executable, "-X", "importtime", "-m", "snakemake", "--profile", "local", "all", "-n"]
     output = subprocess.run(command, cwd=lab.folder, capture_output=True, text=True, check=True)
     modules = {line.rpartition("|")[2].strip() for line in output.stderr.splitlines()}
@@ -48,6 +49,7 @@ def test_an_alias_bomb_as_configfile_is_refused(new_lab):
     assert "bomb.yaml: more than 200,000 values" in lab.snakemake("--configfile", "bomb.yaml", succeeds=False)
 
 
+@pytest.mark.slow
 def test_a_folder_called_training_does_not_shadow_the_package(finished_lab):
     (finished_lab.folder / "training").mkdir()
     (finished_lab.folder / "training" / "__init__.py").write_text("raise SystemExit('the folder of the user')")

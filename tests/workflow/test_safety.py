@@ -11,6 +11,7 @@ from tests.engine.tiny import write_pretrained, write_tokenizer
 from tests.support.faults import stepping
 from tests.support.lab import wait_until
 from training.errors import UserError
+from training.launch.actions import FrozenAction
 from training.launch.jobs import is_alive
 
 HEX = "0123456789abcdef0123"
@@ -31,7 +32,7 @@ def test_a_store_in_a_folder_with_the_users_own_files_leaves_them_as_they_are(ne
     lab.run_to_results()
     lineage = lab.spec().trajectory.lineage
     lab.set({"seed": 8})
-    lab.run(("scan",))
+    lab.run(())
     assert lab.samerun("gc", "--delete") == 0 and not lineage.exists()
     assert {
         path: content
@@ -60,10 +61,10 @@ def test_the_last_copy_of_a_model_is_kept_when_its_run_is_taken_out(finished_lab
 
 def test_a_lost_note_of_formats_never_gives_the_run_of_another_format(new_lab):
     lab = new_lab({"data.sources.text.path": "train.*"})
-    lab.run(("scan",))
+    lab.run(())
     as_json = lab.spec().trajectory.lineage
     (lab.folder / "train.jsonl").rename(lab.folder / "train.txt")
-    lab.run(("scan",))
+    lab.run(())
     as_text = lab.spec().trajectory.lineage
     shutil.rmtree(lab.store / "readings")
     assert lab.spec().trajectory.lineage == as_text != as_json
@@ -104,6 +105,7 @@ def test_nothing_private_reaches_the_results_and_no_token_the_store(finished_lab
     assert {path.stat().st_mode & 0o077 for path in lab.folder.glob(".samerun/[!.]*")} == {0}
 
 
+@pytest.mark.slow
 def test_nothing_is_stored_of_a_token_file_that_is_overwritten_during_training(new_lab, faults):
     source = {"path": "ids.npy", "format": "tokens"}
     lab = new_lab({"tokenizer": {"pretrained": "words"}, "data": {"sequence_length": 16, "sources": {"ids": source}}})
@@ -122,23 +124,22 @@ def test_nothing_is_stored_of_a_token_file_that_is_overwritten_during_training(n
 
 @pytest.mark.parametrize(("stage", "name"), [("check", "model.safetensors"), ("tokenize", "tokenizer.json")])
 def test_nothing_is_stored_of_a_base_that_is_overwritten_after_the_plan(new_lab, monkeypatch, stage, name):
-    from training import without_snakemake
-
-    lab, real = new_lab({"tokenizer": None, "model": {"pretrained": "base"}}), without_snakemake.run_action
+    lab, real = new_lab({"tokenizer": None, "model": {"pretrained": "base"}}), FrozenAction.carry_out
     write_pretrained(lab.folder / "base", "llama")
     write_tokenizer(lab.folder / "base")
 
-    def run_action(now, *arguments):
-        if now == stage:
+    def carry_out(action):
+        if action.stage == stage:
             (lab.folder / "base" / name).write_bytes((lab.folder / "base" / name).read_bytes())
-        real(now, *arguments)
+        real(action)
 
-    monkeypatch.setattr(without_snakemake, "run_action", run_action)
+    monkeypatch.setattr(FrozenAction, "carry_out", carry_out)
     with pytest.raises(UserError, match=f"{name} changed after it was hashed"):
         lab.run_to_results()
     assert not list(lab.store.glob("checks/*/[!.]*" if stage == "check" else "tokens/*/[!.]*"))
 
 
+@pytest.mark.slow
 def test_a_full_disk_is_named_without_a_traceback_wherever_it_strikes(new_lab, faults, tmp_path):
     disk = tmp_path / "disk"
     disk.mkdir()
@@ -150,7 +151,7 @@ def test_a_full_disk_is_named_without_a_traceback_wherever_it_strikes(new_lab, f
 
     try:
         lab = new_lab({"store": str(disk / "store"), "train.steps": 30})
-        lab.run(("scan",))
+        lab.run(())
         fill()
         assert "disk full" in lab.snakemake(succeeds=False) and "disk full" in lab.samerun("prepare")
         (disk / "ballast").unlink()

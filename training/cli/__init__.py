@@ -10,21 +10,18 @@ from pathlib import Path
 
 from training.errors import plain_errors
 
-_EXPERIMENT = argparse.ArgumentParser(add_help=False)
-_EXPERIMENT.add_argument(
-    "--configfile", type=Path, action="append", default=[], metavar="F", help="default: config.yaml"
-)
-_EXPERIMENT.add_argument(
-    "--config", nargs="+", action="extend", default=[], metavar="KEY=VALUE", help="the overrides given to snakemake"
-)
-
 
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="samerun", description="Train with `snakemake --profile local|slurm all`.")
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
 
     def add(name: str, summary: str, *, runs: bool = True) -> argparse.ArgumentParser:
-        command = commands.add_parser(name, help=summary, description=summary, parents=[_EXPERIMENT])
+        command = commands.add_parser(name, help=summary, description=summary)
+        command.add_argument(
+            "--configfile", type=Path, action="append", default=[], metavar="F", help="default: config.yaml"
+        )
+        overrides = "the overrides given to snakemake"
+        command.add_argument("--config", nargs="+", action="extend", default=[], metavar="KEY=VALUE", help=overrides)
         if runs:
             command.add_argument("runs", nargs="*", metavar="RUN", help="default: all")
         return command

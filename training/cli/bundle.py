@@ -78,10 +78,9 @@ def _fill(folder: Path, planner: Planner) -> None:
         (folder / EXPECTED / run).mkdir(parents=True)
         for file in filter(Path.exists, (planner.results / "runs" / run / name for name in RUN_FILES)):
             shutil.copyfile(file, folder / EXPECTED / run / file.name)
-        configs[run] = with_picks(read_json(folder / EXPECTED / run / "manifest.json")) | {"store": "store"}
-        configs[run]["resources"] = {
-            key: configs[run]["resources"][key] for key in ("device", "nodes", "devices_per_node")
-        }
+        config = with_picks(read_json(folder / EXPECTED / run / "manifest.json"))
+        resources = {key: config["resources"][key] for key in ("device", "nodes", "devices_per_node")}
+        configs[run] = config | {"store": "store", "resources": resources}
     write_text(folder / "config.yaml", yaml.safe_dump(_one_file(configs), sort_keys=False, allow_unicode=True))
 
     inputs = Inputs(planner.experiment, planner.store)

@@ -7,12 +7,12 @@ from pathlib import Path
 
 from training.cli.common import read_experiment
 from training.results.restore import restore
-from training.run.inventory import Inventory
-from training.run.shortfalls import shortfalls
-from training.run.spec import RunSpec
+from training.results.shortfalls import shortfalls
 from training.store.damage import find_damage
 from training.store.experiments import Registration, registration_files
 from training.store.files import DamagedFile
+from training.store.run.inventory import Inventory
+from training.store.run.spec import RunSpec
 from training.store.store import Store
 
 
@@ -34,9 +34,8 @@ def main(arguments: Namespace) -> None:
         listed = ", ".join(files[:3]) + (f" and {len(files) - 3} more" if len(files) > 3 else "")
         if not is_healed:
             lines.append(f"{store.name_of(place)}: {listed} missing or damaged. {way_on}")
-    for line in lines:
-        print(line)
     if lines:
+        print(*lines, sep="\n")
         print("Snakemake repairs what an experiment needs. `samerun gc` removes what none does.")
         sys.exit(1)
     print("The store is whole." if arguments.deep else "No file is missing. `--deep` also reads each one.")
@@ -64,6 +63,5 @@ def _is_in(root: Path, store: Store) -> bool:
 
 def _lacks(run: Inventory) -> list[str]:
     is_emptied = run.final and run.final.link and not run.is_trained and run.spec.trajectory.ref_file.exists()
-    return shortfalls(run) + ["Its last checkpoint and its model are gone. Snakemake trains it again."] * bool(
-        is_emptied
-    )
+    emptied = ["Its last checkpoint and its model are gone. Snakemake trains it again."] if is_emptied else []
+    return shortfalls(run) + emptied

@@ -5,11 +5,11 @@ from pathlib import Path
 
 from training.errors import UserError
 from training.launch.devices import settle_devices
+from training.launch.terminal.table import aligned
 from training.plan.plan import Planner
-from training.run.spec import RunSpec
 from training.settings.experiment import Experiment, load_experiment
 from training.settings.overrides import parse_overrides
-from training.terminal.table import aligned
+from training.store.run.spec import RunSpec
 
 
 def read_experiment(arguments: Namespace, site: Path | None = None) -> Experiment:

@@ -9,17 +9,9 @@ from typing import Any
 
 from training.cli.common import print_table, read_experiment
 from training.errors import UserError
-from training.results.pairs import (
-    Parting,
-    PublishedRun,
-    differing_inputs,
-    differing_origins,
-    edited_files,
-    find_parting,
-)
-from training.settings.experiment import DEFAULT_FILE, load_experiment
+from training.results.diff import Parting, PublishedRun, differing_inputs, differing_origins, edited_files, find_parting
+from training.settings.experiment import DEFAULT_FILE, RESULTS, load_experiment
 
-RESULTS = Path("results")
 _TITLES = {
     "settings": "Settings",
     "data": "Data, by the fingerprint of its content",

@@ -8,13 +8,13 @@ from pathlib import Path
 import yaml
 
 from training.cli.common import chosen_names, print_table, read_experiment
-from training.doctor.findings import Findings
-from training.doctor.visit import short_version, visit
-from training.forecast.sketch import sketch_engine
 from training.launch.devices import settle_devices
+from training.launch.doctor.findings import Findings
+from training.launch.doctor.visit import short_version, visit
+from training.plan.forecast.sketch import sketch_engine
 from training.plan.plan import Planner
-from training.preflight.model import describe_model
 from training.settings.experiment import SITE_DEFAULTS
+from training.trainer.preflight.model import describe_model
 
 
 def main(arguments: Namespace) -> None:
@@ -24,7 +24,10 @@ def main(arguments: Namespace) -> None:
     with tempfile.TemporaryDirectory() as scratch:
         model = describe_model(sketch_engine(settings, planner.store, Path(scratch)))
     tried = short_version(settings.resources)
-    findings = Findings(visit(planner, tried), settings.resources, tried, model["checkpoint_bytes"])
+    planner.open_store()
+    planner.snapshot.write()
+    folder = visit(tried, planner.store.root, planner.folder, planner.snapshot.folder)
+    findings = Findings(folder, settings.resources, tried, model["checkpoint_bytes"])
     rows = list(findings)
     print_table([list(row) for row in rows])
     if any(row.verdict == "FAILED" for row in rows):

@@ -5,10 +5,9 @@ from pathlib import Path
 
 from training.cli.common import chosen_names, chosen_specs, open_planner
 from training.errors import UserError
-from training.run.adapter_base import point_to_own_base
-from training.run.inventory import Inventory
-from training.run.kept import kept_checkpoint
 from training.store.entries import committing
+from training.store.model_files import point_to_own_base
+from training.store.run.inventory import Inventory, kept_checkpoint
 
 
 def main(arguments: Namespace) -> None:
@@ -28,7 +27,7 @@ def main(arguments: Namespace) -> None:
     if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
         raise UserError(f"{folder} exists already and is not an empty folder; nothing was changed")
 
-    from training.stages.export import write_export  # late: torch takes seconds to import
+    from training.launch.stages.export import write_export  # late: torch takes seconds to import
 
     try:
         with committing(folder.resolve(), sealed=False) as draft:

@@ -55,10 +55,10 @@ def _garbage(planner: Planner, *, forget_missing: bool) -> list[Path]:
         used.update((store.root / "code" / spec.code.name, plan_folder))
         # The job's folder may reach the store by another path than this one does.
         used.update(store.root.joinpath(*Path(entry).parts[-3:]) for entry in (str(spec.check), *inputs))
-        for way in (spec.trajectory, *spec.ancestors):
-            used.update(read_claims(store.root.joinpath(*way.lineage.parts[-3:])))
+        for trajectory in (spec.trajectory, *spec.ancestors):
+            used.update(read_claims(store.root.joinpath(*trajectory.lineage.parts[-3:])))
         here = spec.trajectory.model_copy(update={"lineage": job.folder.parents[1]})
-        claims.append(spec.claim.model_copy(update={"trajectory": here}))
+        claims.append(spec.claim.on(here))
     return [*forgotten, *find_garbage(store, used, claims, spare_inputs=undecided)]
 
 

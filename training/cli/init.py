@@ -19,10 +19,17 @@ import os
 if workflow.is_main_process:
     from training.plan.code import ASSETS
 
-    os.environ["SAMERUN_WORKFLOW"] = str(ASSETS / "workflow" / "Snakefile")
+    os.environ.update(SAMERUN_WORKFLOW=str(ASSETS / "workflow" / "Snakefile"))
 
 
-include: os.environ["SAMERUN_WORKFLOW"]
+include: os.getenv("SAMERUN_WORKFLOW")
+
+
+# What `snakemake` makes when no target is named.
+rule default:
+    default_target: True
+    input:
+        rules.all.input,
 """
 
 

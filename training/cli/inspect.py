@@ -5,17 +5,18 @@ from argparse import Namespace
 from pathlib import Path
 
 from training.cli.common import chosen_specs, open_planner, print_table
+from training.data.batch_text import render_batch, render_rows
+from training.data.batches.sizes import batch_size_at
+from training.engine.loop.feed import Feed
+from training.engine.loop.schedule import batch_number
 from training.errors import UserError
-from training.loop.feed import Feed
-from training.loop.schedule import batch_number
 from training.plan.actions import Undecided
 from training.plan.document_places import DocumentPlaces
 from training.plan.inputs import Inputs
 from training.plan.plan import Planner
-from training.preflight.batch_text import render_batch, render_rows
-from training.run.spec import RunSpec
-from training.run.spikes import abandoned_rows, described, numbered_rollback, row_losses_file, suspect_step
 from training.store.files import read_checked_json
+from training.store.run.spec import RunSpec
+from training.trainer.rollback import account
 
 
 def main(arguments: Namespace) -> None:
@@ -34,12 +35,12 @@ def main(arguments: Namespace) -> None:
 
 
 def _show_step(planner: Planner, spec: RunSpec, step: int | None, *, with_documents: bool) -> None:
-    way = spec.trajectory
-    step = way.start + 1 if step is None else step
-    if not way.start < step <= way.steps:
-        raise UserError(f"--step: run {spec.name} has steps {way.start + 1} to {way.steps}")
+    trajectory = spec.trajectory
+    step = trajectory.start + 1 if step is None else step
+    if not trajectory.start < step <= trajectory.steps:
+        raise UserError(f"--step: run {spec.name} has steps {trajectory.start + 1} to {trajectory.steps}")
     batch = Feed(spec).read(step)
-    number, unit = batch_number(way, step), "pairs" if spec.engine.has_pairs else "supervised tokens"
+    number, unit = batch_number(trajectory, step), spec.engine.sample.unit_in_words
     print(f"Run {spec.name}, step {step} (batch {number}): {batch.terms:,} {unit}\n")
     if with_documents:
         _show_rows(planner, spec, step, None)
@@ -48,17 +49,17 @@ def _show_step(planner: Planner, spec: RunSpec, step: int | None, *, with_docume
 
 
 def _show_rollback(planner: Planner, spec: RunSpec, number: int, step: int | None) -> None:
-    left, note = numbered_rollback(spec.trajectory, number)
-    step = suspect_step(left, note) if step is None else step
+    left, note = account.numbered_rollback(spec.trajectory, number)
+    step = account.suspect_step(left, note) if step is None else step
     if not note.back_to < step <= note.detected_at:
         raise UserError(f"--step: rollback {number} abandoned steps {note.back_to + 1} to {note.detected_at}")
-    print(f"Run {spec.name}, rollback {number}: {described(note)}. It abandoned these steps:\n")
+    print(f"Run {spec.name}, rollback {number}: {account.described(note)}. It abandoned these steps:\n")
     table = [["step", "batch", "loss", "grad_norm", ""]]
-    for row in abandoned_rows(left, note):
+    for row in account.abandoned_rows(left, note):
         numbers = (f"{float(row[name]):.4g}" for name in ("loss", "grad_norm"))
         table.append([row["step"], row["batch"], *numbers, "<- shown below" if int(row["step"]) == step else ""])
     print_table(table)
-    losses = (read_checked_json(row_losses_file(left, note)) or {}).get(str(step))
+    losses = (read_checked_json(account.row_losses_file(left, note)) or {}).get(str(step))
     order = (
         f"the highest loss first. Their losses are measured with the weights of step {note.back_to}"
         if losses
@@ -71,10 +72,10 @@ def _show_rollback(planner: Planner, spec: RunSpec, number: int, step: int | Non
 def _show_rows(planner: Planner, spec: RunSpec, step: int, losses: list[float] | None) -> None:
     """Each row is printed as soon as its documents are found, which takes a while in a large corpus."""
     try:
-        inputs = Inputs(planner.experiment, planner.store, only_looks=True)
+        inputs = Inputs(planner.experiment, planner.store)
     except Undecided:
         raise UserError("an input file is new or was touched; run `samerun prepare` first") from None
-    numbers = range(spec.settings.train.batch_size_at(step))
+    numbers = range(batch_size_at(spec.settings.train, step))
     feed = Feed(spec, lambda _: [(row, 1) for row in numbers])
     rows, batches = feed.rows(step), feed.read(step).micro_batches
     places = DocumentPlaces(spec, inputs, rows)

@@ -30,7 +30,7 @@ def main(arguments: Namespace) -> None:
         plan, obstacle = Plan([]), [str(error)]
     os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
-    from training.forecast.row import Forecaster
+    from training.plan.forecast.row import Forecaster
 
     with tempfile.TemporaryDirectory() as scratch:
         forecaster = Forecaster(planner, plan, arguments.mfu, Path(scratch))
@@ -59,7 +59,7 @@ def _experiment(arguments: Namespace) -> Experiment:
 
 
 def _print(rows: list[dict[str, Any]]) -> None:
-    from training.rehearsal.fit import gibibytes
+    from training.trainer.rehearsal.fit import gibibytes
 
     columns: dict[str, tuple[str, Any]] = {
         "run": ("run", str),

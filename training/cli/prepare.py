@@ -3,7 +3,8 @@
 from argparse import Namespace
 
 from training.cli.common import chosen_names, open_planner
-from training.without_snakemake import PREPARATION, run_without_snakemake
+from training.plan.actions import PREPARATION
+from training.plan.without_snakemake import run_without_snakemake
 
 
 def main(arguments: Namespace) -> None:

@@ -5,11 +5,9 @@ from pathlib import Path
 
 from training.cli.common import chosen_specs, open_planner
 from training.errors import UserError
-from training.settings.experiment import load_experiment
+from training.plan.without_snakemake import report_so_far
+from training.settings.experiment import RESULTS, load_experiment
 from training.store.files import names_in
-from training.without_snakemake import report_so_far
-
-RESULTS = Path("results")
 
 
 def main(arguments: Namespace) -> None:
@@ -38,9 +36,18 @@ def _compare(arguments: Namespace) -> Path:
         raise UserError(f"{output} is taken by an experiment or by other files; choose another folder with --output")
     labels = names if len(set(names)) == len(names) else map(str, folders)
 
-    from training.results.figures import write_comparison  # late: a mistake should not wait for pandas
+    # Late: a mistake should not wait for pandas.
+    from analysis.plots import write_plots_of
+    from analysis.report import write_report_of
+    from analysis.results import Unreadable, read_together
 
-    write_comparison(dict(zip(labels, folders, strict=True)), output)
+    try:
+        experiment = read_together(dict(zip(labels, folders, strict=True)))
+    except Unreadable as error:
+        raise UserError(f"{error}. `samerun report --configfile F` writes an experiment's results again") from None
+    output.mkdir(parents=True, exist_ok=True)
+    write_plots_of(experiment, output)
+    write_report_of(experiment, output)
     return output
 
 

@@ -9,10 +9,10 @@ from collections.abc import Iterator
 from training.cli.common import chosen_names, open_planner
 from training.launch.jobs import outdated_jobs
 from training.launch.slurm.queue import QUEUE
+from training.launch.terminal.board import BOARD
+from training.launch.terminal.table import COLUMNS, Status, run_table
 from training.plan.plan import Planner
 from training.results.status import run_status
-from training.terminal.board import BOARD
-from training.terminal.table import COLUMNS, Status, run_table
 
 ENDED = ("finished", "diverged", "halved", "failed", "stopped")
 SHORTEST_PAUSE_SECONDS, LONGEST_SILENCE_SECONDS = 2, 300
@@ -53,7 +53,7 @@ def _watch(arguments: Namespace) -> None:
     """Returns when all runs have ended."""
     from rich.console import Console
 
-    from training.terminal.live import can_redraw, live_table
+    from training.launch.terminal.live import can_redraw, live_table
 
     shown: list[Status] = []
     if can_redraw(console := Console(soft_wrap=True)):

@@ -14,11 +14,11 @@ from training.launch.devices import settle_devices
 from training.launch.shell import importing_from
 from training.plan.plan import Planner
 from training.results.comparison import compare_with_bundle
-from training.run.spec import RunSpec
-from training.run.spikes import abandoned_rows, numbered_rollback
-from training.store.checkpoints import PARTS
+from training.store.checkpoints import PARTS, Checkpoint
 from training.store.entries import is_whole
 from training.store.files import read_json
+from training.store.run.spec import RunSpec
+from training.trainer.rollback.account import abandoned_rows, numbered_rollback
 
 
 def main(arguments: Namespace) -> None:
@@ -50,9 +50,8 @@ def _verify(spec: RunSpec, arguments: Namespace) -> bool:
         if parts and (damaged := checkpoint.damaged_files(parts)):
             print(f"{spec.name}: the checkpoint of step {checkpoint.step} is damaged: {', '.join(damaged)}")
             return False
-    entries = [
-        Path(entry) for name in spec.data.settings.training_sources() for entry in spec.data.sources[name].entries
-    ]
+    sources = [spec.data.sources[name] for name in spec.data.settings.training_sources()]
+    entries = [Path(entry) for source in sources for entry in source.entries]
     if not all(map(is_whole, entries)):
         raise UserError(f"the tokens of run {spec.name} are not in the store; run `samerun prepare`")
     if any(entry.name != spec.provenance["fingerprints"]["code"]["tokenize"] for entry in entries):
@@ -82,23 +81,25 @@ def _abandoned_steps(spec: RunSpec, arguments: Namespace) -> tuple[RunSpec, int,
     return before, _first_step(before, arguments.first, note.back_to + 1), note.detected_at
 
 
+def _own_checkpoints(spec: RunSpec) -> list[Checkpoint]:
+    return [each for step, each in spec.trajectory.chain().own.items() if step > spec.trajectory.start]
+
+
 def _steps(spec: RunSpec, first: int | None, last: int | None) -> tuple[int, int]:
-    way = spec.trajectory
-    saved = [each for step, each in way.chain().own.items() if step > way.start and each.link and not each.diverged]
+    saved = [each.step for each in _own_checkpoints(spec) if each.link and not each.diverged]
     if not saved:
         raise UserError(f"run {spec.name} has saved no step yet")
-    first = _first_step(spec, first, last or saved[-1].step)
-    ends = [each.step for each in saved if each.step > first]
+    first = _first_step(spec, first, last or saved[-1])
+    ends = [step for step in saved if step > first]
     if last is not None and last not in ends:
         raise UserError(f"--to: run {spec.name} can be compared at these steps: {', '.join(map(str, ends))}")
     return first, last or ends[0]
 
 
 def _first_step(spec: RunSpec, wanted: int | None, before: int) -> int:
-    way = spec.trajectory
-    starts = [step for step, each in way.chain().own.items() if way.start < step < before and each.resumable]
+    starts = [each.step for each in _own_checkpoints(spec) if each.step < before and each.resumable]
     if not spec.takes_over or ((origin := spec.origin_checkpoint()) and origin.resumable):
-        starts.insert(0, way.start)
+        starts.insert(0, spec.trajectory.start)
     first = max(starts, default=None) if wanted is None else wanted
     if first is None or first not in starts:
         raise UserError(f"--from: run {spec.name} can be replayed from these steps: {', '.join(map(str, starts))}")

@@ -1,10 +1,12 @@
-"""Deals this machine's GPUs to runs and evaluations. A GPU is taken while its lock file is held."""
+"""This machine's processor and GPUs, and which of them are free."""
 
 import os
+import platform
 import shutil
 import subprocess
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -67,13 +69,25 @@ def _lock(gpus: list[LocalGpu], count: int, folder: Path, purpose: str) -> dict[
         if len(locks) == count:
             break
         lock = FileLock(folder / f"{gpu.uuid}.{purpose}", blocking=False, thread_local=False)
-        try:
+        with suppress(Timeout):
             lock.acquire()
-        except Timeout:
-            continue
-        locks[gpu] = lock
+            locks[gpu] = lock
     return locks
 
 
 def _bytes(mebibytes: str) -> int:
     return int(mebibytes) << 20 if mebibytes.isdigit() else 0
+
+
+def usable_cores() -> int:
+    return len(os.sched_getaffinity(0))
+
+
+def host_memory() -> int:
+    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+
+
+def processor_name() -> str:
+    lines = Path("/proc/cpuinfo").read_text().splitlines()
+    names = (line.partition(":")[2].strip() for line in lines if line.startswith("model name"))
+    return next(names, platform.machine())

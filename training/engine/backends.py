@@ -58,6 +58,7 @@ def resolve_backends(
         "torch": None,
     }
     loss = {"flash": _missing_flash(hardware), "chunked": None}
+    cpu_kernels = "onednn" if "onednn" in hardware.libraries else "standard"
     compiles = not (spec.model.quantization or (spec.peft and spec.peft.method == "llama_adapter"))
     return Backends(
         precision=precision,
@@ -67,9 +68,7 @@ def resolve_backends(
         compile=settle("compile", train.compile, on_gpu and compiles),
         micro_batch_size=_micro_batch_size(spec, precision, hardware, stored),
         cpu_threads=_cpu_threads(spec, hardware, stored),
-        cpu_kernels=settle(
-            "cpu_kernels", train.cpu_kernels, "onednn" if "onednn" in hardware.libraries else "standard"
-        ),
+        cpu_kernels=settle("cpu_kernels", train.cpu_kernels, cpu_kernels),
         sum_group=settle("sum_group", train.sum_group, WHOLE_STEP),
     )
 

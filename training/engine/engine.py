@@ -13,12 +13,14 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from training.batches.references import References
-from training.batches.samples import MicroBatch
+from training.data.batches.references import References
+from training.data.batches.samples import MicroBatch
 from training.engine.average import Average
-from training.engine.flops import flops_per_token
 from training.engine.initial_weights import fill_initial_weights
 from training.engine.norms import measure_norms
+from training.engine.optim.gradient_norm import order_free_norm, plain_norm
+from training.engine.optim.loss_scaler import LossScaler
+from training.engine.optim.sharded import ShardedOptimizer, StoredTensors, local
 from training.engine.process import configure_process, keep_freed_memory
 from training.engine.reduction.methods import build_reduction
 from training.engine.reduction.order import Deal
@@ -37,9 +39,6 @@ from training.model.objectives import build_objective
 from training.model.precision import COMPUTE_DTYPE
 from training.model.structure import blocks_of, count_parameters, saved_weights, trainable
 from training.model.with_loss import ModelWithLoss
-from training.optim.gradient_norm import order_free_norm, plain_norm
-from training.optim.loss_scaler import LossScaler
-from training.optim.sharded import ShardedOptimizer, StoredTensors, local
 from training.settings.resolved import Backends, EngineSpec
 
 
@@ -84,7 +83,6 @@ class Engine:
         self.module = _unsharded_model(spec, backends, device, skeleton)
         self.parameter_count = count_parameters(self.module)
         self.trainable_count = sum(parameter.numel() for parameter in trainable(self.module).values())
-        self.flops_per_token = flops_per_token(self.module, spec.sequence_length)
 
         objective = build_objective(spec, embedding_rows(spec, self.module))
         self._root = ModelWithLoss(self.module, objective, _loss_kernel(backends, device))
@@ -111,7 +109,7 @@ class Engine:
         return self._rounds.micro_batches(step)
 
     def bytes_between_rounds(self, rows: int) -> int:
-        """Of the unfinished sums of gradients, in a step with this many rows."""
+        """Of the unfinished sums that a rank holds while it accumulates gradients, in a step with this many rows."""
         return int(4 * self.trainable_count * self._reduction.gradients_held(self._rounds.deal_of(rows)))
 
     def step(
@@ -123,7 +121,10 @@ class Engine:
         flag: Callable[[], int] = int,
         before_update: Callable[[], None] | None = None,
     ) -> StepResult:
-        """One update from this rank's `micro_batches()`. `before_update` sees the gradients before clipping."""
+        """One update from this rank's `micro_batches()`. `before_update` sees the gradients before clipping.
+
+        `terms` is what the loss is averaged over: the supervised tokens of all ranks, or their pairs.
+        """
         terms, scale = max(terms, 1), self._scaler.scale if self._scaler else 1.0
         sums = self._accumulate_gradients(step, self._rounds.deal(step), batches, scale / terms)
         if self._scaler:
@@ -153,9 +154,9 @@ class Engine:
         self._optimizer.zero_grad()
 
     def gradients_of(self, batch: MicroBatch) -> dict[str, Tensor]:
-        """From a single round in which each rank computes its batch. The weights stay as they are."""
-        one_round = Deal(self._ranks, self._ranks, self._reduction.team)
-        self._accumulate_gradients(0, one_round, [batch], 1 / max(batch.terms, 1))
+        """From a single pass in which each rank computes its batch. The weights stay as they are."""
+        one_each = Deal(self._ranks, self._ranks, self._reduction.team)
+        self._accumulate_gradients(0, one_each, [batch], 1 / max(batch.terms, 1))
         gradients = {name: each.grad for name, each in self._optimizer.parameters.items() if each.grad is not None}
         self._optimizer.zero_grad()
         return gradients
@@ -163,20 +164,19 @@ class Engine:
     def sums(self, batch: MicroBatch | None) -> dict[str, float]:
         """The summed loss of this rank's batch and its parts, in eval mode. A rank without a batch passes None."""
         inputs = idle_inputs(self.device) if batch is None else to_device(self._with_reference(batch), self.device)
-        with self._looking():
+        with self._evaluating():
             sums = self._root.score(inputs, teacher=self._teacher.head(inputs) if self._teacher else None)[1]
         return dict(zip(self._root.names, sums.tolist(), strict=True))
 
     def row_log_probs(self, batch: MicroBatch | None) -> list[float]:
-        with self._looking():
-            return self._root.row_log_probs(
-                idle_inputs(self.device) if batch is None else to_device(batch, self.device)
-            )
+        inputs = idle_inputs(self.device) if batch is None else to_device(batch, self.device)
+        with self._evaluating():
+            return self._root.row_log_probs(inputs)
 
-    def look(self, seed: int, work: Callable[[], Any]) -> Any:
+    def run_in_eval_mode(self, seed: int, work: Callable[[], Any]) -> Any:
         """Does some work with `module`, which can be called meanwhile, in eval mode and without gradients."""
         _seed_device(self.device, seed)
-        with self._looking():
+        with self._evaluating():
             return self._root(work)
 
     def weights(self) -> dict[str, Tensor]:
@@ -213,7 +213,7 @@ class Engine:
         return measure_norms(self.module, self._sharding.group)
 
     @contextmanager
-    def _looking(self) -> Iterator[None]:
+    def _evaluating(self) -> Iterator[None]:
         self._root.eval()
         with torch.no_grad(), self._uncompiled():
             yield
@@ -231,12 +231,12 @@ class Engine:
             weight.copy_(copy)
 
     def _accumulate_gradients(self, step: int, deal: Deal, batches: list[MicroBatch], factor: float) -> Tensor:
-        """Returns the objective's sums for each share of the global batch, with zeros for those of other ranks."""
+        """Returns the objective's sums for each share of the step (see `Deal`), with zeros for those of other ranks."""
         shares = [deal.share(self._rank, turn) for turn in range(deal.rounds)]
         if len(batches) != (expected := len(shares) - shares.count(None)):
             raise ValueError(f"expected {expected} micro-batches, got {len(batches)}")
         all_sums = torch.zeros(deal.shares, len(self._root.names), dtype=torch.float64, device=self.device)
-        self._root.train(not self.spec.has_pairs)  # dropout would set a pair apart from its reference by chance alone
+        self._root.train(not self.spec.sample.has_reference)  # dropout would set a score apart from it by chance alone
         for turn, share in enumerate(shares):
             self._reduction.begin_round(deal, turn)
             batch = None if share is None else self._with_reference(batches[turn])

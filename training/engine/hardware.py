@@ -2,11 +2,11 @@
 
 import importlib
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 
-from training.devices.cpu import host_memory, processor_name, usable_cores
+from training.devices.local import host_memory, processor_name, usable_cores
 from training.engine.between_ranks import from_all_ranks
 
 # `amp_C` holds the kernels of NVIDIA's apex. PyPI's `apex` is an unrelated package.
@@ -37,11 +37,10 @@ def common_hardware(device: torch.device, devices_per_node: int) -> Hardware:
     """What every rank has. All ranks must call."""
     found = from_all_ranks(own_hardware(device, devices_per_node))
     oldest = min(found, key=lambda hardware: hardware.capability or ())
-    return Hardware(
-        name=oldest.name,
+    return replace(
+        oldest,
         memory=min(hardware.memory for hardware in found),
         cores=min(hardware.cores for hardware in found),
-        capability=oldest.capability,
         libraries=frozenset.intersection(*(hardware.libraries for hardware in found)),
     )
 

@@ -7,11 +7,11 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
+from training.engine.optim.sharded import local
 from training.errors import UserError
 from training.model.build import build_model
 from training.model.on_disk import large_tensors_on_disk
 from training.model.structure import all_weights
-from training.optim.sharded import local
 from training.settings.resolved import EngineSpec
 
 
@@ -22,7 +22,7 @@ def fill_initial_weights(
     targets = all_weights(model)
     if dist.get_rank():
         for target in targets.values():
-            _share(torch.empty(target.shape, dtype=target.dtype, device=device), target)
+            _broadcast_into(torch.empty(target.shape, dtype=target.dtype, device=device), target)
         return
     with large_tensors_on_disk(scratch):
         source = all_weights(build_model(spec, precision))
@@ -32,15 +32,13 @@ def fill_initial_weights(
                 "Set model.settings.tie_word_embeddings to false"
             )
         for name, target in targets.items():
-            _share(source.pop(name).detach().to(device, target.dtype).contiguous(), target)
+            _broadcast_into(source.pop(name).detach().to(device, target.dtype).contiguous(), target)
 
 
-def _share(whole: Tensor, target: Tensor) -> None:
+def _broadcast_into(whole: Tensor, target: Tensor) -> None:
     dist.broadcast(whole, src=0)
-    local(target).copy_(_own_rows(whole, target) if isinstance(target, DTensor) else whole)
-
-
-def _own_rows(whole: Tensor, like: DTensor) -> Tensor:
-    group = like.device_mesh.get_group("shard")
-    rows = -(-len(whole) // group.size())
-    return whole[group.rank() * rows :][:rows]
+    if isinstance(target, DTensor):  # only this rank's rows
+        group = target.device_mesh.get_group("shard")
+        rows = -(-len(whole) // group.size())
+        whole = whole[group.rank() * rows :][:rows]
+    local(target).copy_(whole)

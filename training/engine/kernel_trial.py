@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from transformers import AttentionInterface
 
-from training.batches.samples import MicroBatch
+from training.data.batches.samples import MicroBatch
 from training.engine.between_ranks import from_all_ranks
 from training.engine.process import use_deterministic_kernels
 from training.model.attention import MASK_FREE_NAMES
@@ -41,7 +41,7 @@ def repeats_its_bits(spec: EngineSpec, device: torch.device, field: str, kernel:
 
 
 def _attention_pass(spec: EngineSpec, kernel: str, dtype: torch.dtype, device: torch.device) -> Pass:
-    """With the model's heads, on a row of the real length: in a short one, no sum has enough terms to differ."""
+    """With the model's heads, on a row of the real length: in a short one, no sum is long enough to differ."""
     config, length = build_config(spec).get_text_config(), spec.sequence_length
     heads = getattr(config, "num_attention_heads", 1)
     shared = getattr(config, "num_key_value_heads", None) or heads

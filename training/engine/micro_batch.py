@@ -2,13 +2,13 @@
 
 from typing import Any
 
-from training.devices.cpu import host_memory
+from training.devices.local import host_memory
+from training.engine.optim.choices import state_bytes
 from training.engine.sharding import SMALL_ON_CPU, ranks_per_replica
 from training.model.build import build_skeleton
 from training.model.precision import COMPUTE_DTYPE
 from training.model.structure import blocks_of, count_parameters
 from training.model.teacher import teacher_skeleton
-from training.optim.choices import state_bytes
 from training.settings.resolved import EngineSpec
 
 # Larger micro-batches than this are no faster.
@@ -22,13 +22,13 @@ PROCESS_BYTES = 300 << 20
 
 def choose_micro_batch_size(spec: EngineSpec, precision: str, device_type: str, memory: int, ranks: int) -> int:
     if not spec.exact:
-        state_share, token_bytes = estimate_memory(spec, precision, ranks)
-        return _best_size(spec, (USABLE_MEMORY * memory - state_share) / token_bytes, device_type, ranks)
+        state, token_bytes = estimate_memory(spec, precision, ranks)
+        return _best_size(spec, (USABLE_MEMORY * memory - state) / token_bytes, device_type, ranks)
     # Settings that leave the bits alone must not change them by way of this choice.
     train = spec.train.model_copy(update={"sharding": "full", "activation_checkpointing": False})
-    state_share, token_bytes = estimate_memory(spec.model_copy(update={"train": train}), precision, EXACT_RANKS)
+    state, token_bytes = estimate_memory(spec.model_copy(update={"train": train}), precision, EXACT_RANKS)
     usable = USABLE_MEMORY * (EXACT_HOST_BYTES if device_type == "cpu" else memory)
-    tokens = min(usable - state_share, usable / 2) / token_bytes  # the state may be split over fewer ranks
+    tokens = min(usable - state, usable / 2) / token_bytes  # the state may be split over fewer ranks
     size, ranks = _best_size(spec, tokens, device_type, EXACT_RANKS), max(ranks, spec.most_ranks)
     has_work_for_all = spec.train.first_batch_size // size * spec.train.context_parallel >= ranks
     return size if has_work_for_all else _best_size(spec, tokens, device_type, ranks)
@@ -43,11 +43,10 @@ def ranks_for_cores(spec: EngineSpec, cores: int, stored: dict[str, Any]) -> int
     state, token_bytes = estimate_memory(spec, chosen["precision"], 1)
     is_sharded = spec.train.sharding == "full" and count_parameters(build_skeleton(spec, "fp32")) > SMALL_ON_CPU
     each = PROCESS_BYTES + token_bytes * rows * sample_tokens(spec) + state * (0.25 if is_sharded else 1.5)
-    most = max(
-        1, min(cores // chosen["cpu_threads"], micro_batches, int((USABLE_MEMORY * host_memory() - state) / each))
-    )
-    rounds = -(-micro_batches // most)
-    return -(-micro_batches // rounds)  # more would need as many rounds
+    fitting = int((USABLE_MEMORY * host_memory() - state) / each)
+    most = max(1, min(cores // chosen["cpu_threads"], micro_batches, fitting))
+    per_rank = -(-micro_batches // most)
+    return -(-micro_batches // per_rank)  # with more ranks, the busiest would have as many micro-batches
 
 
 def _best_size(spec: EngineSpec, tokens: float, device_type: str, ranks: int) -> int:
@@ -55,13 +54,13 @@ def _best_size(spec: EngineSpec, tokens: float, device_type: str, ranks: int) ->
     ranks = max(ranks // spec.train.context_parallel, 1)  # those that share a micro-batch count as one
     rows = spec.train.first_batch_size  # so that a run with a ramp begins like one without
     sizes = [size for size in range(1, rows + 1) if rows % size == 0 and size <= min(limit, rows / ranks)]
-    # The fewest rows on the busiest rank, then the fewest rounds.
+    # The fewest rows on the busiest rank, then the fewest micro-batches.
     return min(sizes, key=lambda size: (-(-rows // size // ranks) * size, -size), default=1)
 
 
 def sample_tokens(spec: EngineSpec) -> float:
     """How many tokens of a sample one rank holds at most."""
-    return spec.sequence_length * (1 + spec.has_pairs) / spec.train.context_parallel
+    return spec.sequence_length * spec.sample.rows / spec.train.context_parallel
 
 
 def estimate_memory(spec: EngineSpec, precision: str, ranks: int) -> tuple[float, float]:
@@ -76,6 +75,6 @@ def estimate_memory(spec: EngineSpec, precision: str, ranks: int) -> tuple[float
         state += sum(p.nbytes for p in teacher_skeleton(spec, precision).parameters())
     # A block keeps about two values for each input and output of its matrices.
     blocks = [sum(sum(p.shape[-2:]) for p in b.parameters() if p.ndim > 1) for b in blocks_of(model) or [model]]
-    kept_share = {False: 1.0, "selective": 0.5, True: 0.05}[spec.train.activation_checkpointing]
-    token_bytes = 2 * COMPUTE_DTYPE[precision].itemsize * (kept_share * sum(blocks) + max(blocks) + 1)
+    kept = {False: 1.0, "selective": 0.5, True: 0.05}[spec.train.activation_checkpointing]
+    token_bytes = 2 * COMPUTE_DTYPE[precision].itemsize * (kept * sum(blocks) + max(blocks) + 1)
     return state if spec.model.quantization else state / ranks_per_replica(spec, ranks), token_bytes

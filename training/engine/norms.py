@@ -8,8 +8,8 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
-from training.optim.gradient_norm import largest_magnitude
-from training.optim.sharded import local
+from training.engine.optim.gradient_norm import largest_magnitude
+from training.engine.optim.sharded import local
 
 
 def measure_norms(model: nn.Module, group: dist.ProcessGroup) -> list[dict[str, Any]]:

@@ -50,9 +50,9 @@ def _replace_kernels() -> torch.library.Library:
 
         def kernel(keys: Any, *tensors: Tensor, ours: Any = ours, standard: Any = standard, **options: Any) -> Tensor:
             is_plain = options.keys() <= {"out"} and all(t.dtype == torch.float32 and t.numel() for t in tensors)
-            return (
-                ours(*tensors, **options) if _enabled and is_plain else standard.call_boxed(keys, *tensors, **options)
-            )
+            if _enabled and is_plain:
+                return ours(*tensors, **options)
+            return standard.call_boxed(keys, *tensors, **options)
 
         with warnings.catch_warnings(action="ignore"):  # that a kernel is being replaced
             library.impl(name, kernel, "CPU", with_keyset=True)

@@ -1,12 +1,13 @@
-"""How a step's batch is dealt out to the ranks.
+"""Gradient accumulation: in each round of a step, every rank computes one share of the batch.
 
-A share is what one rank computes in one round: a micro-batch or, with context parallelism, a slice of its rows' tokens.
+A share is a micro-batch or, with context parallelism, a slice of its rows' tokens.
 """
 
 import torch
 import torch.distributed as dist
 
-from training.batches.samples import MicroBatch
+from training.data.batches.samples import MicroBatch
+from training.data.batches.sizes import batch_size_at
 from training.engine.backends import warn_once
 from training.engine.reduction.order import Deal
 from training.engine.transforms import compiled_length
@@ -24,7 +25,7 @@ class Rounds:
         self._split_over = dist.new_subgroups(self._slices)[0] if self._slices > 1 else None
 
     def deal(self, step: int) -> Deal:
-        return self.deal_of(self._spec.train.batch_size_at(step))
+        return self.deal_of(batch_size_at(self._spec.train, step))
 
     def deal_of(self, rows: int) -> Deal:
         return Deal(rows // self._backends.micro_batch_size * self._slices, self._ranks, self._team)
@@ -35,10 +36,10 @@ class Rounds:
         return [(share // self._slices * rows, rows) for share in shares if share is not None]
 
     def inputs(self, batch: MicroBatch | None, device: torch.device) -> Inputs:
-        """This rank's share of its micro-batch. Without one it idles, but joins the others' collectives."""
+        """The micro-batch, or this rank's slice of it. Without one it idles, but joins the others' collectives."""
         if batch is not None:
             return to_device(batch, device, self._padded_length(*batch.input_ids.shape), self._split_over)
-        rows, length = self._backends.micro_batch_size * (1 + self._spec.has_pairs), self._spec.sequence_length
+        rows, length = self._backends.micro_batch_size * self._spec.sample.rows, self._spec.sequence_length
         rows, length = (rows, length) if self._backends.compile else (1, 2)
         return idle_inputs(device, rows, self._padded_length(rows, length) // self._slices)
 

@@ -1,14 +1,14 @@
-"""Applies FSDP2 to a model, and tells it what to communicate in each round of a step."""
+"""Applies FSDP2 to a model, and tells it what to communicate in each round of gradient accumulation."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch import nn
+from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
-from training.engine.cpu_gather import BroadcastAllGather
 from training.errors import UserError
 from training.model.build import materialize
 from training.model.structure import independent_blocks
@@ -52,7 +52,7 @@ class Sharding:
         policy = MixedPrecisionPolicy(compute_dtype, reduce_dtype=reduce_dtype, cast_forward_inputs=False)
         replicated = {p for p in root.parameters() if not p.requires_grad} if spec.model.quantization else None
 
-        def placeholder(_: str, like: nn.Parameter) -> torch.Tensor:
+        def placeholder(_: str, like: nn.Parameter) -> Tensor:
             return torch.full(like.shape, PLACEHOLDER_WEIGHT, device=device).to(like.dtype)
 
         for unit in self.units:
@@ -77,6 +77,24 @@ class Sharding:
         """Where no backward pass has done it."""
         for unit in self.units:
             unit.reshard()
+
+
+class BroadcastAllGather:
+    """Each rank broadcasts its shard in place. gloo's own all-gather goes through fresh buffers, six times slower."""
+
+    def allocate(self, size: Sequence[Any], *, dtype: torch.dtype, device: torch.device) -> Tensor:
+        return torch.empty(*size, dtype=dtype, device=device)
+
+    def __call__(
+        self, output_tensor: Tensor, input_tensor: Tensor, group: dist.ProcessGroup, async_op: bool = False
+    ) -> None:
+        shards = output_tensor.view(group.size(), -1)
+        shards[group.rank()].copy_(input_tensor)  # free where FSDP has put it there already
+        broadcasts: list[Any] = [
+            dist.broadcast(shard, group=group, group_src=rank, async_op=True) for rank, shard in enumerate(shards)
+        ]
+        for broadcast in broadcasts:
+            broadcast.wait()
 
 
 def groups_by_node(per_node: int, device: torch.device) -> tuple[Any, Any]:

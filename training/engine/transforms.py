@@ -52,7 +52,11 @@ def transform_block(block: nn.Module, checkpointing: bool | str, *, compiled: bo
     if checkpointing == "selective":
         _recompute_in_backward(block, selective=True)
     if compiled:
-        _compile_block(block)
+        # Dynamic shapes, or the fall-back after many shapes, would make a batch's kernel depend on earlier batches.
+        torch._dynamo.config.recompile_limit = torch._dynamo.config.accumulated_recompile_limit = 4096
+        # transformers sets a context variable inside a block, for which a checkpointed one would silently stay eager.
+        torch._dynamo.config.skip_fwd_side_effects_in_bwd_under_checkpoint = True
+        block.forward = _compile(block.forward)
     if checkpointing is True:
         _recompute_in_backward(block, selective=False)
 
@@ -67,14 +71,6 @@ def _recompute_in_backward(block: nn.Module, *, selective: bool) -> None:
         return checkpoint(partial(forward, **keywords), *arguments, **options)
 
     block.forward = recomputed
-
-
-def _compile_block(block: nn.Module) -> None:
-    # Dynamic shapes, or the fall-back after many shapes, would make a batch's kernel depend on the batches before it.
-    torch._dynamo.config.recompile_limit = torch._dynamo.config.accumulated_recompile_limit = 4096
-    # transformers sets a context variable inside a block, for which a checkpointed block would silently stay eager.
-    torch._dynamo.config.skip_fwd_side_effects_in_bwd_under_checkpoint = True
-    block.forward = _compile(block.forward)
 
 
 def _compile(function: Callable[..., Any]) -> Callable[..., Any]:

@@ -1,1 +1,1 @@
-"""Measures a model: its loss, benchmark tasks and text samples."""
+"""What is made from a checkpoint: its scores and its export."""

@@ -8,14 +8,14 @@ from typing import Any
 
 from training.launch import local
 from training.launch.restarts import FINAL_REASONS
+from training.launch.sizes import require_enough_micro_batches
 from training.launch.slurm import training_job
 from training.launch.slurm.queue import QUEUE, Standing, cancel
-from training.run.platform import require_same_kind_of_device
-from training.run.sizes import require_enough_micro_batches
-from training.run.spec import RunSpec
 from training.settings.run import Settings
 from training.store.attempts import Job
 from training.store.own import LINEAGES
+from training.store.run.platform import require_same_kind_of_device
+from training.store.run.spec import RunSpec
 from training.store.store import Store
 from training.trainer.watch import START_UP_SECONDS
 

@@ -7,8 +7,8 @@ from pathlib import Path
 
 from training.launch.shell import importing_from
 from training.launch.warm import WarmProcess
-from training.run.spec import RunSpec
 from training.store.attempts import Job
+from training.store.run.spec import RunSpec
 
 warm: WarmProcess | None = None
 """If set, the supervisors of runs on the CPU are forked from it."""

@@ -11,21 +11,23 @@ from typing import IO
 
 from training.errors import UserError
 from training.launch import local
+from training.launch.actions import PLAN_FILE, PLAN_VARIABLE, FrozenAction
 from training.launch.shell import QUIET_LIBRARIES, importing_from, last_words
+from training.launch.terminal.board import BOARD
 from training.launch.warm import ONE_THREAD, Forked, WarmProcess
-from training.terminal.board import BOARD
+from training.store.files import read_checked_json
 
 # The stages that share a warm process, and what it imports for them. The others start in a fraction of a second.
-MODEL_STAGES = ("load_tokenizer", "check", "train", "evaluate", "export")
+MODEL_STAGES = ("load_tokenizer", "check_length", "check", "train", "evaluate", "export")
 MODEL_MODULES = (
     "training.trainer.start",
     "training.launch.restarts",
-    "training.evaluation.checkpoint",
-    "training.stages.evaluate",
-    "training.stages.export",
+    "training.evaluation.scores.checkpoint",
+    "training.launch.stages.evaluate",
+    "training.launch.stages.export",
     "transformers.generation.utils",
 )
-RESULT_STAGES = ("publish", "publish_run", "plots", "report")
+RESULT_STAGES = ("publish", "publish_run", "publish_table", "publish_model", "plots", "report")
 RESULT_MODULES = (
     "training.results.figures",
     "analysis.plots",
@@ -40,8 +42,12 @@ class LocalActions:
         self._warm: dict[str, WarmProcess] = {}
         self._interrupted = threading.Event()
 
-    def warm_up(self, snapshot: Path, stages: Collection[str], *, on_cpus: bool) -> None:
+    def warm_up(self, stages: Collection[str]) -> None:
         """Begins the imports for those of these stages that have slow ones, while other actions run."""
+        if not (plan := read_checked_json(Path(os.getenv(PLAN_VARIABLE, ""), PLAN_FILE))):
+            return
+        BOARD.has_local_logs = True
+        snapshot, on_cpus = Path(plan["code"]), plan["on_cpus"]
         groups: dict[tuple[str, ...], tuple[str, ...]] = {RESULT_STAGES: RESULT_MODULES}
         if on_cpus:
             groups[MODEL_STAGES] = MODEL_MODULES
@@ -50,18 +56,16 @@ class LocalActions:
                 self._warm |= dict.fromkeys(group, WarmProcess(modules, QUIET_LIBRARIES | importing_from(snapshot)))
         local.warm = self._warm.get("train")
 
-    def run(self, label: str, script: Path, receipt: Path, snapshot: Path, threads: int, scratch: str | None) -> None:
-        """`script` is the frozen action. Raises a UserError that names the cause if the action fails."""
+    def run(self, action: FrozenAction, log: Path, threads: int, scratch: str | None) -> None:
+        """Raises a UserError that names the cause if the action fails."""
         environment = dict.fromkeys(ONE_THREAD, str(threads)) | ({"TMPDIR": scratch} if scratch else {})
-        log = script.with_suffix(".log")
         with log.open("w") as output, log.open(encoding="utf-8", errors="replace") as written:
-            stage, arguments = script.parent.name, script.with_suffix(".json")
             process: Forked | subprocess.Popen | None = None
-            if threads == 1 and (warm := self._warm.get(stage)):
-                words = ["training.actions", stage, str(arguments), str(receipt)]
-                process = warm.start(words, QUIET_LIBRARIES | importing_from(snapshot) | environment, output)
+            if threads == 1 and (warm := self._warm.get(action.stage)):
+                words = ["training.launch.actions", str(action.file)]
+                process = warm.start(words, QUIET_LIBRARIES | importing_from(action.code) | environment, output)
             process = process or subprocess.Popen(
-                ["bash", script, receipt],
+                ["bash", action.script],
                 stdin=subprocess.DEVNULL,
                 stdout=output,
                 stderr=output,
@@ -71,7 +75,7 @@ class LocalActions:
         if status and self._interrupted.is_set():
             raise KeyboardInterrupt
         if status:
-            raise UserError(_cause(label, script, status))
+            raise UserError(_cause(action, log, status))
 
     def interrupt(self) -> None:
         self._interrupted.set()
@@ -97,12 +101,11 @@ class LocalActions:
         return status
 
 
-def _cause(label: str, script: Path, status: int) -> str:
-    if (mistake := script.with_suffix(".error")).exists():
-        return mistake.read_text(encoding="utf-8")
-    log = script.with_suffix(".log")
+def _cause(action: FrozenAction, log: Path, status: int) -> str:
+    if action.mistake.exists():
+        return action.mistake.read_text(encoding="utf-8")
     if status < 0:
         cause = f"it got {signal.Signals(-status).name}" + ", perhaps for lack of memory" * (-status == signal.SIGKILL)
     else:
         cause = last_words(log) or f"exit status {status}"
-    return f"could not {label}: {cause}. Log: {log}"
+    return f"could not {action.label}: {cause}. Log: {log}"

@@ -7,8 +7,8 @@ from pathlib import Path
 
 from training.errors import plain_errors
 from training.launch.processes import start_ranks, wait_for
-from training.run.spec import RunSpec
 from training.store.files import write_json
+from training.store.run.spec import RunSpec
 from training.trainer.rank import import_trainer
 from training.trainer.watch import NOTICES
 

@@ -3,9 +3,9 @@
 import time
 from typing import Any
 
-from training.run.spec import RunSpec
 from training.store.attempts import Attempt
 from training.store.files import write_text
+from training.store.run.spec import RunSpec
 from training.trainer.diagnosis import has_no_room, no_room
 
 FINAL_REASONS = ("finished", "diverged", "stopped")
@@ -41,8 +41,8 @@ def _known_ending(attempt: Attempt) -> dict[str, Any]:
 
 def may_start(spec: RunSpec) -> bool:
     """False if the job was told to stop or has failed too often; the cause is then in its failure file."""
-    job, way = spec.job, spec.trajectory.current()
-    progress = (len(way.rollbacks), way.resume_step())
+    job, trajectory = spec.job, spec.trajectory.current()
+    progress = (len(trajectory.rollbacks), trajectory.resume_step())
     if job.stop_request.exists() or job.failure.exists():
         return False
     token, endings = job.submission.get("token"), []

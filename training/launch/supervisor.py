@@ -9,8 +9,8 @@ from pathlib import Path
 from training.devices.local import take_gpus
 from training.launch.processes import start_ranks, wait_for
 from training.launch.restarts import conclude
-from training.run.spec import RunSpec
 from training.store.backends import read_backends
+from training.store.run.spec import RunSpec
 from training.trainer.diagnosis import HOST_MEMORY_ADVICE
 from training.trainer.rank import ATTEMPT_VARIABLE, import_trainer, run_rank
 from training.trainer.watch import Watch

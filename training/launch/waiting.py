@@ -2,25 +2,26 @@
 
 import os
 import time
+from functools import partial
 from pathlib import Path
 
 from filelock import FileLock
 
-from training.devices.cpu import usable_cores
+from training.devices.local import usable_cores
+from training.engine.loop.rollback import after_all_rollbacks
+from training.engine.loop.schedule import batch_number
 from training.errors import UserError, notify
 from training.launch import jobs
 from training.launch.devices import count_local_gpus
 from training.launch.restarts import may_start
 from training.launch.slurm.queue import Standing, cancel
-from training.launch.slurm.sbatch import PACING, TryLater
-from training.loop.rollback import after_all_rollbacks
-from training.loop.schedule import batch_number
-from training.run.spec import RunSpec
-from training.run.spikes import described
+from training.launch.slurm.sbatch import PACING
+from training.launch.terminal.board import BOARD
 from training.store.attempts import Job
+from training.store.run.spec import RunSpec
 from training.store.store import Store
 from training.store.trajectory import Trajectory
-from training.terminal.board import BOARD
+from training.trainer.rollback import account
 
 OWNER_VARIABLE = "SAMERUN_OWNER"
 
@@ -46,7 +47,7 @@ class Waiter:
         self._started = self._next_look = self._next_report = time.monotonic()
 
     @property
-    def _way(self) -> Trajectory:
+    def _trajectory(self) -> Trajectory:
         return self._spec.trajectory
 
     def poll(self) -> bool:
@@ -60,7 +61,7 @@ class Waiter:
             if diverged := self._spec.divergence():
                 notify(f"{self._spec.name} diverged: the loss or its gradient was not finite at step {diverged.step}")
             if diverged or self._step == self._spec.goal:
-                state = "diverged" if diverged else "finished" if self._step == self._way.steps else "pending"
+                state = "diverged" if diverged else "finished" if self._step == self._trajectory.steps else "pending"
                 BOARD.update(self._spec.name, state=state, message=None, eta_seconds=None)
             return True
         self._ensure_job()
@@ -72,27 +73,33 @@ class Waiter:
     def cancel(self) -> None:
         """The job is not this waiter's to end."""
 
+    def _show_wait(self, why: str) -> None:
+        BOARD.waits(self._spec.name, "waiting", why)
+
     def _is_done(self) -> bool:
         self._spec = self._spec.current()
         if not self._is_reached():
             return False
         # The job may be about to note a rollback, or the steps may come from a run without `rollback`.
-        if (way := after_all_rollbacks(self._way, self._spec.settings.train)) is self._way:
+        if (trajectory := after_all_rollbacks(self._trajectory, self._spec.settings.train)) is self._trajectory:
             return True
-        way.note_rollbacks()
+        trajectory.note_rollbacks()
         return self._is_done()
 
     def _is_reached(self) -> bool:
-        way, head = self._way, self._way.head()
+        trajectory, head = self._trajectory, self._trajectory.head()
         is_branch = self._step in self._spec.claim.branches
-        if self._step == way.steps:
-            saved = head and head.step == way.steps and (head.resumable if is_branch else head.has("weights"))
+        if self._step == trajectory.steps:
+            saved = head and head.step == trajectory.steps and (head.resumable if is_branch else head.has("weights"))
             return bool(saved or self._spec.divergence()) and self._has_wound_up()
         if self._step == self._spec.pause_at:
-            return bool(way.resume_step() >= self._step or self._spec.divergence()) and self._has_wound_up()
+            return bool(trajectory.resume_step() >= self._step or self._spec.divergence()) and self._has_wound_up()
         if head and head.step >= self._step:
-            kept = (each.step in (self._step, way.steps) and each.has("weights") for each in way.stored(self._step - 1))
-            if (not is_branch and any(kept)) or way.resume_step() >= max(self._step, 1):
+            kept = (
+                each.step in (self._step, trajectory.steps) and each.has("weights")
+                for each in trajectory.stored(self._step - 1)
+            )
+            if (not is_branch and any(kept)) or trajectory.resume_step() >= max(self._step, 1):
                 return True
         return bool(self._spec.divergence())
 
@@ -113,10 +120,10 @@ class Waiter:
             if again and (standing.state != "none" or self._job.stop_request.exists()):
                 self._require_accident(standing.state)
             if obstacle := self._obstacle():
-                BOARD.waits(self._spec.name, "waiting", obstacle)
+                self._show_wait(obstacle)
             elif PACING.allows:
                 if again and standing.state != "none" and standing.slurm_state != "PREEMPTED":
-                    self._losses.append(self._way.resume_step())
+                    self._losses.append(self._trajectory.resume_step())
                 self._submit(again=again)
 
     def _follows(self, standing: Standing) -> bool:
@@ -139,22 +146,19 @@ class Waiter:
         return True
 
     def _submit(self, *, again: bool) -> None:
-        try:
-            job_id = jobs.submit(self._spec, self._run_file, self._launcher, again=again, activation=self._activation)
-        except TryLater as obstacle:
-            PACING.note(accepted=False)
-            BOARD.waits(self._spec.name, "waiting", str(obstacle))
-        else:
-            PACING.note(accepted=True)
+        submit = partial(
+            jobs.submit, self._spec, self._run_file, self._launcher, again=again, activation=self._activation
+        )
+        if job_id := PACING.submit(submit, self._show_wait):
             self._say(f"started job {job_id}")
-            if self._way.rollbacks and (step := self._way.resume_step()) < (goal := self._way.rollbacks[-1].back_to):
-                self._say(f"a rollback goes back to step {goal}, which is not kept, so training starts at {step + 1}")
+            for message in account.news_at_start(self._trajectory):
+                self._say(message)
         self._followed.touch()
 
     def _require_accident(self, state: str) -> None:
         """A job that was lost is replaced; one that was ended on purpose, or gave up, is not."""
         name, job = self._spec.name, self._job
-        step = self._way.resume_step()
+        step = self._trajectory.resume_step()
         if job.stop_request.exists() or (state == "cancelled" and not job.failure.exists()):
             how = "stopped" if job.stop_request.exists() else "cancelled"
             raise UserError(f"run {name} was {how}; the same command goes on from step {step}")
@@ -165,10 +169,12 @@ class Waiter:
 
     def _obstacle(self) -> str | None:
         store, resources = Store(self._spec.store), self._spec.settings.resources
-        for job in map(Job, self._way.lineage.glob("jobs/*")):
+        for job in map(Job, self._trajectory.lineage.glob("jobs/*")):
             if jobs.is_alive(job) and (running := jobs.running_spec(job, store)):
                 other = running.trajectory
-                if max(self._way.resume_step(), other.resume_step()) < (shared := self._way.shared_steps(other)):
+                if max(self._trajectory.resume_step(), other.resume_step()) < (
+                    shared := self._trajectory.shared_steps(other)
+                ):
                     return f"waiting for job {job.submission.get('job_id')}, which trains the same steps up to {shared}"
         limit = resources.max_parallel_runs
         if limit is None and self._launcher == "local":
@@ -187,15 +193,15 @@ class Waiter:
             ending = attempt.note("ending")
             if ending.get("concluded") and ending["reason"] not in ("finished", "diverged"):
                 self._say(f"attempt {int(attempt.folder.name)} ended: {ending['reason']}", remember=True)
-        for number, note in enumerate(self._way.rollbacks if attempts else (), 1):
-            self._say(f"rollback {number}: {described(note)}; `samerun inspect` shows why", remember=True)
+        for message in account.news(self._trajectory) if attempts else ():
+            self._say(message, remember=True)
         progress = attempts[-1].note("progress") if attempts else None
-        if progress and self._way.rollbacks and progress["batch"] != batch_number(self._way, progress["step"]):
+        if progress and progress["batch"] != batch_number(self._trajectory, progress["step"]):
             progress = None  # of an abandoned step
         if self._state == "running":
             BOARD.update(self._spec.name, state="running" if progress else "starting", message=None)
         if progress:
-            BOARD.progress(self._spec.name, self._way.steps, progress)
+            BOARD.progress(self._spec.name, self._trajectory.steps, progress)
 
     def _say(self, message: str, *, remember: bool = False) -> None:
         """Each message once. With `remember`, once among all waiters of this call."""

@@ -31,6 +31,7 @@ MASK_FREE_NAMES = {
 }
 # SDPA goes on to the next of these where cuDNN has no kernel for a shape.
 CUDNN_FIRST = [SDPBackend.CUDNN_ATTENTION, SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
+DROPOUT_KEYS = ("attention_dropout", "attn_pdrop", "attention_probs_dropout_prob")
 PLAIN_LAYERS = {"full_attention", "sliding_attention"}
 VARLEN_PARAMETERS = frozenset(inspect.signature(varlen_attn).parameters)
 
@@ -39,9 +40,7 @@ def supported_backends(config: Any) -> list[str]:
     """The attention backends that compute this model correctly."""
     text, mask_free = config.get_text_config(), _works_without_mask(config)
     has_soft_cap = getattr(text, "attn_logit_softcapping", None) is not None
-    has_dropout = any(
-        getattr(text, key, 0) for key in ("attention_dropout", "attn_pdrop", "attention_probs_dropout_prob")
-    )
+    has_dropout = any(getattr(text, key, 0) for key in DROPOUT_KEYS)
     supported = {
         "flash3": mask_free and not has_dropout and _flash3_takes(text),
         "cudnn": mask_free and not has_soft_cap,
@@ -174,18 +173,12 @@ def _flash(
     if documents is None:
         rows = (tensor.transpose(1, 2) for tensor in (query, key, value))
         return _flash_library(backend).flash_attn_func(*rows, **options), None
-    return _flash_per_document(backend, query, key, value, documents, options), None
-
-
-def _flash_per_document(
-    backend: str, query: Tensor, key: Tensor, value: Tensor, documents: Documents, options: dict[str, Any]
-) -> Tensor:
     # The kernels need only an upper limit of the lengths.
     bounds, longest = documents.boundaries, query.shape[2] if torch.compiler.is_compiling() else max(documents.lengths)
     tokens = (_token_major(tensor) for tensor in (query, key, value))
     both = bounds, bounds.view(-1)  # the compiler would break the graph at the same tensor given twice
     result = _flash_library(backend).flash_attn_varlen_func(*tokens, *both, longest, longest, **options)
-    return result.unflatten(0, (len(query), -1))
+    return result.unflatten(0, (len(query), -1)), None
 
 
 def _flash_library(backend: str) -> Any:

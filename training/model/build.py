@@ -2,27 +2,29 @@
 
 import copy
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
 import torch
+from safetensors import safe_open
 from safetensors.torch import load_model as load_safetensors
 from torch import Tensor, nn
 from torch.nn.modules.module import register_module_parameter_registration_hook
+from transformers import GenerationConfig
 from transformers.utils.logging import disable_progress_bar
 
+from training.data.tokenizing.vocabulary import new_token_ids, read_vocabulary
 from training.errors import UserError
 from training.fingerprint import fingerprint
 from training.model.adapters import add_adapter, quantization_config
 from training.model.config import build_config, is_user_model, model_class, padded_rows, stored_values
 from training.model.new_tokens import add_shifts
 from training.model.precision import COMPUTE_DTYPE, cast, stored_dtype
-from training.model.rotary import forget_earlier_batches
 from training.model.structure import blocks_of, trainable
 from training.model.user_code import load_definition
 from training.settings.resolved import EngineSpec
-from training.tokenizing.vocabulary import new_token_ids, read_vocabulary
+from training.store.model_files import weight_files
 
 CPU = torch.device("cpu")
 
@@ -43,7 +45,7 @@ def build_model(spec: EngineSpec, precision: str, attention: str = "eager", devi
 
 def build_skeleton(spec: EngineSpec, precision: str, attention: str = "eager") -> Any:
     """The same model, never quantized, with parameters on the meta device. Buffers are real, so none is left unset."""
-    with _seeded(spec.seed, "model"), _meta_parameters():
+    with _seeded(spec.seed, "model"), register_module_parameter_registration_hook(_to_meta):
         return _prepare(_user_model(spec) if is_user_model(spec) else _new_model(spec, attention), spec, precision)
 
 
@@ -100,9 +102,20 @@ def _pretrained_model(spec: EngineSpec, precision: str, attention: str, device: 
         options["quantization_config"] = quantization_config(spec.model.quantization, COMPUTE_DTYPE[precision])
         options["device_map"] = {"": device}
     disable_progress_bar()
-    model, found = model_class(config).from_pretrained(
-        spec.pretrained, config=stored_config, output_loading_info=True, ignore_mismatched_sizes=True, **options
-    )
+    folder = Path(str(spec.pretrained))
+    if (folder / "generation_config.json").exists():
+        options["generation_config"] = GenerationConfig.from_pretrained(folder)
+    with ExitStack() as files:
+        # Given the folder, transformers would map its files, and keep every page of them that it has read.
+        opened = [files.enter_context(safe_open(file, "pt", backend="pread")) for file in weight_files(folder)]
+        options["state_dict"] = {name: file.get_slice(name) for file in opened for name in file.keys()} or None  # noqa: SIM118
+        model, found = model_class(config).from_pretrained(
+            None if opened else folder,
+            config=stored_config,
+            output_loading_info=True,
+            ignore_mismatched_sizes=True,
+            **options,
+        )
     _require_all_weights(found)
     for module in model.modules():
         # On such a CPU, bitsandbytes would repack a 4-bit layer at its first evaluation, and lose its backward pass.
@@ -142,7 +155,9 @@ def _prepare(model: Any, spec: EngineSpec, precision: str) -> Any:
     """Applies dtypes, freezing and the adapter."""
     if not getattr(model, "is_quantized", False):
         cast(model.parameters(), _base_dtype(spec, precision))
-    forget_earlier_batches(model)
+    for module in model.modules():
+        if "dynamic" in str(getattr(module, "rope_type", "")):
+            module.register_forward_pre_hook(_reset_rotary)
     blocks = blocks_of(model)
     if spec.model.freeze_layers > len(blocks):
         raise UserError(f"model.freeze_layers: is {spec.model.freeze_layers}, but the model has {len(blocks)} blocks")
@@ -157,6 +172,15 @@ def _prepare(model: Any, spec: EngineSpec, precision: str) -> Any:
     return model
 
 
+def _reset_rotary(rotary: Any, _: Any) -> None:
+    """A dynamic rotary embedding keeps the frequencies of the longest batch so far, which no checkpoint holds."""
+    for name, original in list(rotary.named_buffers(recurse=False, remove_duplicate=False)):
+        if name.endswith("original_inv_freq"):
+            kind_of_layer = name.removesuffix("original_inv_freq")
+            setattr(rotary, f"{kind_of_layer}inv_freq", original)
+            setattr(rotary, f"{kind_of_layer}max_seq_len_cached", rotary.original_max_seq_len)
+
+
 def _base_dtype(spec: EngineSpec, precision: str) -> torch.dtype:
     # The base under an adapter is neither updated nor saved, so it needs no fp32 copy.
     return COMPUTE_DTYPE[precision] if spec.peft else stored_dtype(precision)
@@ -169,10 +193,5 @@ def _seeded(*parts: int | str) -> Iterator[None]:
         yield
 
 
-@contextmanager
-def _meta_parameters() -> Iterator[None]:
-    def to_meta(module: nn.Module, name: str, parameter: nn.Parameter) -> Any:
-        return parameter if parameter.is_meta else nn.Parameter(parameter.to("meta"), parameter.requires_grad)
-
-    with register_module_parameter_registration_hook(to_meta):
-        yield
+def _to_meta(module: nn.Module, name: str, parameter: nn.Parameter) -> Any:
+    return parameter if parameter.is_meta else nn.Parameter(parameter.to("meta"), parameter.requires_grad)

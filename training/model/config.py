@@ -9,9 +9,9 @@ from typing import Any
 from transformers import CONFIG_MAPPING, MODEL_FOR_CAUSAL_LM_MAPPING, PreTrainedConfig
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
+from training.data.tokenizing.vocabulary import read_vocabulary
 from training.errors import UserError
 from training.settings.resolved import EngineSpec
-from training.tokenizing.vocabulary import read_vocabulary
 
 # Configs accept these and fold them into `rope_parameters`.
 ROPE_SHORTHANDS = ("rope_theta", "partial_rotary_factor")
@@ -20,6 +20,10 @@ BALANCING_KEYS, BALANCING_WEIGHT = ("router_aux_loss_coef", "aux_loss_coef"), 0.
 
 def is_user_model(spec: EngineSpec) -> bool:
     return spec.model.user_file() is not None
+
+
+def unquantized(spec: EngineSpec) -> EngineSpec:
+    return spec.model_copy(update={"model": spec.model.model_copy(update={"quantization": None})})
 
 
 def model_class(config: PreTrainedConfig) -> Any:
@@ -65,10 +69,8 @@ def _rescaled(stored: dict[str, Any], given: dict[str, Any] | None) -> dict[str,
 
 
 def count_experts(config: Any) -> int:
-    counts = (
-        getattr(config, key, None)
-        for key in ("num_local_experts", "num_experts", "n_routed_experts", "moe_num_experts")
-    )
+    keys = ("num_local_experts", "num_experts", "n_routed_experts", "moe_num_experts")
+    counts = (getattr(config, key, None) for key in keys)
     return max((count for count in counts if isinstance(count, int)), default=0)
 
 

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 Choice = tuple[Tensor, Tensor]  # A router's logits, and the experts that it has chosen.
 
 
-def _routers(model: nn.Module) -> list[nn.Module]:
+def routers_of(model: nn.Module) -> list[nn.Module]:
     """In transformers, a router stands beside a module called `experts` or, in JetMoE, `input_linear`."""
     blocks = (dict(module.named_children()) for module in model.modules())
     return [
@@ -22,25 +22,20 @@ def _routers(model: nn.Module) -> list[nn.Module]:
     ]
 
 
-def has_routers(model: nn.Module) -> bool:
-    return bool(_routers(model))
-
-
 @contextmanager
 def watching_routers(model: Any) -> Iterator[list[Choice]]:
     choices: list[Choice] = []
 
     def note(router: nn.Module, arguments: Any, output: Any) -> None:
         tensors = [each for each in (output if isinstance(output, tuple) else [output]) if isinstance(each, Tensor)]
-        logits = max(
-            (each for each in tensors if each.is_floating_point() and each.ndim > 1), key=lambda each: each.shape[-1]
-        )
+        scores = [each for each in tensors if each.is_floating_point() and each.ndim > 1]
+        logits = max(scores, key=lambda each: each.shape[-1])
         chosen = [each for each in tensors if not each.is_floating_point() and each.ndim > 1]
         top_k = getattr(model.config.get_text_config(), "num_experts_per_tok", 1)
         choices.append((logits.flatten(0, -2).float(), chosen[0] if chosen else logits.topk(top_k).indices))
 
     with ExitStack() as hooks:
-        for router in _routers(model):
+        for router in routers_of(model):
             hooks.enter_context(router.register_forward_hook(note))
         yield choices
 
@@ -48,8 +43,8 @@ def watching_routers(model: Any) -> Iterator[list[Choice]]:
 def measure_balance(choices: list[Choice]) -> dict[str, float]:
     """The balancing loss as transformers defines it, and the extreme loads of any layer as multiples of an even one."""
     tokens, experts = choices[0][0].shape
-    shares = torch.stack([torch.bincount(chosen.flatten(), minlength=experts) / tokens for _, chosen in choices])
+    routed = torch.stack([torch.bincount(chosen.flatten(), minlength=experts) / tokens for _, chosen in choices])
     probabilities = torch.stack([logits.softmax(-1).mean(0) for logits, _ in choices])
-    loads = shares / shares.mean(1, keepdim=True)
-    loss = experts * (shares.mean(0) * probabilities.mean(0)).sum()
+    loads = routed / routed.mean(1, keepdim=True)
+    loss = experts * (routed.mean(0) * probabilities.mean(0)).sum()
     return {"balancing_loss": loss.item(), "max_load": loads.max().item(), "min_load": loads.min().item()}

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from training.batches.samples import NO_LOSS, MicroBatch
+from training.data.batches.samples import NO_LOSS, MicroBatch
 
 
 @dataclass(frozen=True)
@@ -38,6 +38,7 @@ class Inputs:
 
     @property
     def terms(self) -> int:
+        """How many summands the loss has: the pairs, or else the supervised tokens."""
         return self.pairs or len(self.targets)
 
 
@@ -52,8 +53,8 @@ def to_device(batch: MicroBatch, device: torch.device, length: int | None = None
         positions[:, width:] = np.arange(length - width)
         documents = _find_documents(positions, device)
     if split_over is not None:
-        share = length // split_over.size()
-        own = slice(split_over.rank() * share, (split_over.rank() + 1) * share)
+        per_rank = length // split_over.size()
+        own = slice(split_over.rank() * per_rank, (split_over.rank() + 1) * per_rank)
         positions = np.tile(np.arange(length), (rows, 1)) if positions is None else positions
     targets = np.pad(batch.targets, padding, constant_values=NO_LOSS)[:, own].ravel()
     supervised = np.flatnonzero(targets != NO_LOSS)

@@ -39,9 +39,8 @@ def dpo(predictions: Predictions, beta: float) -> Values:
 def distill(predictions: Predictions, temperature: float, weight: float) -> Values:
     def compare(chunk: Chunk) -> Values:
         assert chunk.teacher_logits is not None
-        student, teacher = (
-            (logits / temperature).log_softmax(dim=1) for logits in (chunk.logits, chunk.teacher_logits)
-        )
+        student = (chunk.logits / temperature).log_softmax(dim=1)
+        teacher = (chunk.teacher_logits / temperature).log_softmax(dim=1)
         return {"cross_entropy": token_losses(chunk), "kl": (teacher.exp() * (teacher - student)).sum(dim=1)}
 
     sums = {name: values.sum() for name, values in predictions.per_token(compare).items()}
@@ -83,7 +82,7 @@ def check_objective(spec: EngineSpec, vocabulary: int) -> None:
         if not torch.isclose(2 * value.float(), twice[name].float(), rtol=1e-3, atol=1e-5, equal_nan=True):
             raise UserError(
                 f"objective.name: its `{name}` does not double when a batch is repeated. Return sums, not means: "
-                f"samerun divides by the {'pairs' if spec.has_pairs else 'supervised tokens'} of the whole step"
+                f"samerun divides by the {spec.sample.unit_in_words} of the whole step"
             )
 
 
@@ -111,8 +110,8 @@ def _try(function: Callable[[Predictions], Values], spec: EngineSpec, vocabulary
     """On two rows of two tokens, `copies` times over."""
     logits = torch.arange(4.0 * vocabulary).sin().view(4, vocabulary).repeat(copies, 1).requires_grad_()
     targets = torch.arange(4).repeat(copies)
-    reference = torch.arange(-9.0, -7.0).repeat(copies) if spec.has_pairs else None
-    inputs = Inputs(targets.view(-1, 2), targets, pairs=copies * spec.has_pairs, reference=reference)
+    reference = torch.arange(-9.0, -7.0).repeat(copies) if spec.sample.has_reference else None
+    inputs = Inputs(targets.view(-1, 2), targets, pairs=copies * (spec.sample.rows - 1), reference=reference)
     teacher = Head(logits.detach().flip(1)) if spec.teacher else None
     try:
         with torch.enable_grad():

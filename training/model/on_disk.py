@@ -15,7 +15,6 @@ from typing import Any
 from unittest import mock
 from weakref import WeakKeyDictionary
 
-import safetensors
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
@@ -87,13 +86,9 @@ def large_tensors_on_disk(folder: Path | None) -> Iterator[None]:
         while not done.wait(RELEASE_SECONDS):
             mode.release_pages()
 
-    def read_without_mapping(*arguments: Any, **keywords: Any) -> Any:
-        return safetensors.safe_open(*arguments, **keywords | {"backend": "pread"})
-
     with ExitStack() as stack:
-        # transformers would otherwise read ahead without a limit, and keep every page of the files that it has read.
+        # transformers would otherwise read ahead without a limit.
         stack.enter_context(mock.patch.dict(os.environ, HF_DEACTIVATE_ASYNC_LOAD="1"))
-        stack.enter_context(mock.patch("transformers.modeling_utils.safe_open", read_without_mapping))
         stack.callback(mode.close)
         stack.callback(done.set)
         threading.Thread(target=keep_releasing, daemon=True).start()

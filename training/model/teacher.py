@@ -1,7 +1,5 @@
 """The frozen model that `objective.teacher` names."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -45,14 +43,15 @@ def teacher_skeleton(spec: EngineSpec, precision: str, attention: str = "eager")
 
 def check_teacher(spec: EngineSpec) -> Any:
     """Returns its skeleton."""
-    with _naming_teacher():
+    try:
         model = teacher_skeleton(spec, "fp32")
         check_model(teacher_spec(spec), model)
+    except UserError as error:
+        raise UserError(f"objective.teacher: {str(error).removeprefix('model.pretrained: ')}") from None
     stored = type(model.config)(**stored_values(str(spec.teacher))).get_text_config().vocab_size
     ours, theirs = (_token_ids(folder) for folder in (spec.tokenizer, str(spec.teacher)))
-    if model.config.get_text_config().vocab_size > stored or (
-        theirs and len(ours) > 1 and not ours.items() <= theirs.items()  # `samerun plan` has a tokenizer of one word
-    ):
+    ids_differ = theirs and len(ours) > 1 and not ours.items() <= theirs.items()  # `samerun plan` has only one token
+    if model.config.get_text_config().vocab_size > stored or ids_differ:
         raise UserError(
             f"objective.teacher: {spec.objective.teacher} has another tokenizer than this run, so its logits are about "
             f"other tokens. Set `tokenizer: {{pretrained: {spec.objective.teacher}}}`"
@@ -65,11 +64,3 @@ def _token_ids(folder: str) -> dict[str, int]:
     tokenizer = read_json(Path(folder, "tokenizer.json"))
     vocabulary = tokenizer["model"].get("vocab", {}) if tokenizer else read_json(Path(folder, "vocab.json"), {})
     return vocabulary if isinstance(vocabulary, dict) else {token: index for index, (token, _) in enumerate(vocabulary)}
-
-
-@contextmanager
-def _naming_teacher() -> Iterator[None]:
-    try:
-        yield
-    except UserError as error:
-        raise UserError(f"objective.teacher: {str(error).removeprefix('model.pretrained: ')}") from None

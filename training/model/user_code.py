@@ -8,7 +8,7 @@ from typing import Any
 
 from training.errors import UserError
 from training.fingerprint import fingerprint
-from training.user_files import UserFiles
+from training.settings.user_files import UserFiles
 
 # One process may load several versions of a user's files, as a notebook does that opens two runs.
 _imported: dict[str, bytes] = {}

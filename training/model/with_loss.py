@@ -1,7 +1,6 @@
 """A model together with its loss."""
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -9,6 +8,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedConfig
 
 from training.model.attention import is_mask_free
+from training.model.config import BALANCING_KEYS
 from training.model.fused_loss import linear_cross_entropy
 from training.model.inputs import Inputs, idle_inputs
 from training.model.loss_kernels import Kernel, LogitTransform, log_softmax_kernel
@@ -42,21 +42,21 @@ class ModelWithLoss(nn.Module):
         """Under FSDP, it can be used until the weights are released."""
         return self(lambda: self._head(inputs)[0])
 
+    @torch.no_grad()
     def row_log_probs(self, inputs: Inputs) -> list[float]:
-        with torch.no_grad():
-            return Predictions(self.head(inputs), inputs).row_log_probs().tolist()
+        return Predictions(self.head(inputs), inputs).row_log_probs().tolist()
 
     def _score(self, inputs: Inputs, factor: float, teacher: Head | None) -> tuple[Tensor, Tensor]:
         head, output = self._head(inputs)
         if self.objective and inputs.terms:
             parts = self.objective(Predictions(head, inputs, teacher, factor, self.kernel))
             scaled, sums = parts[0] * factor, torch.stack(parts)
-        else:  # without any term this gives zeros, for every sum and every gradient
+        else:  # without a supervised token this gives zeros, for every sum and every gradient
             scaled, loss = self._cross_entropy(head, inputs.targets, factor)
             sums = loss.expand(len(self.names))
         if isinstance(auxiliary := getattr(output, "aux_loss", None), Tensor):
-            # It is a mean, so it counts once for each term.
-            scaled = scaled + auxiliary.float() * (self._auxiliary_weight() * factor * inputs.terms)
+            # It is a mean, and the loss is a sum.
+            scaled = scaled + auxiliary.float() * (self._setting(*BALANCING_KEYS, default=1.0) * factor * inputs.terms)
         return scaled, sums.detach()
 
     def _head(self, inputs: Inputs) -> tuple[Head, Any]:
@@ -65,7 +65,13 @@ class ModelWithLoss(nn.Module):
             output = self._run_model(inputs)
             return Head(_supervised_rows(getattr(output, "logits", output), inputs)), output
         layer = self.model.get_output_embeddings()
-        with _intercepted(layer) as hidden:
+        hidden: list[Tensor] = []
+
+        def intercept(module: nn.Module, arguments: tuple[Tensor, ...]) -> Tensor:
+            hidden.append(arguments[0])
+            return arguments[0][:, :0]  # the layer gets no tokens to work on
+
+        with layer.register_forward_pre_hook(intercept):
             output = self._run_model(inputs)
         return Head(_supervised_rows(hidden.pop(), inputs), shifted_weight(layer), layer.bias, self.transform), output
 
@@ -110,30 +116,13 @@ class ModelWithLoss(nn.Module):
                 options["split_over"] = inputs.split_over
         return self.model(inputs.input_ids, **options)
 
-    def _setting(self, *names: str) -> Any:
+    def _setting(self, *names: str, default: Any = None) -> Any:
         text = None if self.config is None else self.config.get_text_config()
-        return next((value for name in names if (value := getattr(text, name, None)) is not None), None)
+        return next((value for name in names if (value := getattr(text, name, None)) is not None), default)
 
     def _declared_transform(self) -> LogitTransform:
         scale = (self._setting("logit_scale", "lm_head_multiplier") or 1) / (self._setting("logits_scaling") or 1)
         return LogitTransform(scale, self._setting("final_logit_softcapping", "logits_soft_cap"))
-
-    def _auxiliary_weight(self) -> float:
-        weight = self._setting("router_aux_loss_coef", "aux_loss_coef")
-        return 1.0 if weight is None else weight
-
-
-@contextmanager
-def _intercepted(layer: nn.Module) -> Iterator[list[Tensor]]:
-    """Collects the layer's input, and gives the layer no tokens to work on."""
-    captured: list[Tensor] = []
-
-    def capture(module: nn.Module, arguments: tuple[Tensor, ...]) -> Tensor:
-        captured.append(arguments[0])
-        return arguments[0][:, :0]
-
-    with layer.register_forward_pre_hook(capture):
-        yield captured
 
 
 def _supervised_rows(values: Tensor, inputs: Inputs) -> Tensor:

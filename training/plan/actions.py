@@ -1,11 +1,50 @@
-"""A unit of work: one call of a stage's function, and one Snakemake job."""
+"""The stages, each with a rule of its name in workflow/rules, and an action: one call of a stage's function."""
 
 from dataclasses import dataclass, field
-from typing import Any
+from pathlib import Path
+from typing import Any, NamedTuple
 
-from training.run.side_jobs import Needs, data_needs, evaluation_needs, export_needs
-from training.run.spec import RunSpec
+from training.launch.side_jobs import Needs, data_needs, evaluation_needs, export_needs
+from training.launch.slurm import side_job
+from training.launch.slurm.sbatch import Request
 from training.settings.resources import Resources
+from training.store.run.spec import RunSpec
+
+ALL = "all"  # the key of the one action that is about all runs
+
+
+class Stage(NamedTuple):
+    function: str
+    """Within the package `training`."""
+    queued: bool = False
+    """Whether it is a job under Slurm. The others copy, draw or need the network, and stay on the submitting host."""
+
+
+# In the order of the pipeline.
+STAGES = {
+    "fetch": Stage("launch.stages.fetch:run"),
+    "hash": Stage("launch.stages.tokenize:hash_files", queued=True),
+    "restore": Stage("results.restore:restore"),
+    "train_tokenizer": Stage("launch.stages.tokenize:make_tokenizer", queued=True),
+    "load_tokenizer": Stage("launch.stages.tokenize:load_tokenizer"),
+    "tokenize": Stage("launch.stages.tokenize:run", queued=True),
+    "check_length": Stage("launch.stages.check:run", queued=True),
+    "check": Stage("launch.stages.check:run", queued=True),
+    "rehearse": Stage("launch.stages.check:rehearse"),
+    "train": Stage("launch.waiting:wait_for_step"),
+    "evaluate": Stage("launch.stages.evaluate:run", queued=True),
+    "halve": Stage("plan.halving.comparisons:announce"),
+    "export": Stage("launch.stages.export:run", queued=True),
+    "track": Stage("results.services.track:run"),
+    "upload": Stage("results.services.upload:run"),
+    "publish": Stage("results.files:publish_planned"),
+    "publish_run": Stage("results.files:publish_alone"),
+    "publish_table": Stage("results.files:publish_alone"),
+    "publish_model": Stage("results.files:publish_alone"),
+    "plots": Stage("results.figures:draw_plots"),
+    "report": Stage("results.figures:write_page"),
+}
+PREPARATION = tuple(list(STAGES)[: list(STAGES).index("train")])
 
 
 @dataclass(eq=False)
@@ -22,17 +61,39 @@ class Action:
     input_bytes: int = 0
     """How much text it reads."""
     wants_cores: bool = False
+    entries: list[Path] = field(default_factory=list)
+    """Where in the store its result is going to be. Its receipt names them."""
+    contents: str | None = None
+    """For files with fixed names: a fingerprint of what they are to show. Its receipt has that too."""
 
     @property
     def id(self) -> str:
         return f"{self.stage}/{self.key}"
 
-    def side_job_needs(self) -> Needs:
-        if self.spec is None:
+    def slurm_request(self) -> Request:
+        assert self.resources
+        needs = self._side_job_needs()
+        return side_job.request(self.resources, getattr(self.resources.jobs, needs.kind), needs)
+
+    def estimated_limits(self) -> list[str]:
+        """Those of its Slurm job's limits that the settings leave to samerun."""
+        if self.resources is None:
+            return []
+        given = getattr(
+            self.resources.jobs, "evaluate" if self.stage == "evaluate" else "export" if self.spec else "tokenize"
+        )
+        return [
+            key
+            for key, value in {"time": given.time, "mem": given.memory}.items()
+            if not (value or key in given.sbatch)
+        ]
+
+    def _side_job_needs(self) -> Needs:
+        if self.spec is None or not self.arguments:
             return data_needs(self.stage, self.input_bytes, wants_cores=self.wants_cores)
-        if self.stage == "export":
-            return export_needs(self.spec)
-        return evaluation_needs(self.spec, len(self.arguments["steps"]))
+        if self.stage == "evaluate":
+            return evaluation_needs(self.spec, len(self.arguments["steps"]))
+        return export_needs(self.spec)
 
 
 class Undecided(Exception):

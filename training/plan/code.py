@@ -7,10 +7,10 @@ from pathlib import Path
 from training.fingerprint import fingerprint
 from training.plan.numerics import VERSION_1_FILE, Code, code_name, file_digests, identify
 from training.settings.model import file_of
+from training.settings.user_files import UserFiles
 from training.store.entries import committing, is_whole
 from training.store.files import read_checked_json, write_checked_json
 from training.store.store import Store
-from training.user_files import UserFiles
 
 ROOT: Path = Path(__file__).resolve().parents[2]
 # The workflow, profiles and environments: beside the packages in a checkout, inside `training` in a wheel.

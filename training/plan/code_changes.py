@@ -51,7 +51,7 @@ class LineageChooser:
         code: Code,
         imported: Code,
         policy: str,
-        way_in: Callable[[Path, Code], Trajectory],
+        trajectory_in: Callable[[Path, Code], Trajectory],
     ) -> Choice:
         """Each run decides for itself, so that its neighbours in a sweep cannot move it."""
         without_imports = family / fingerprint(code)[:10]
@@ -63,31 +63,27 @@ class LineageChooser:
         if not others:
             return current
         codes = {lineage: read_checked_json(lineage / "code.json") or {} for lineage in others}
-        heads = {lineage: head for lineage in others if (head := way_in(lineage, codes[lineage]).head()) and head.step}
+        heads = {
+            lineage: head for lineage in others if (head := trajectory_in(lineage, codes[lineage]).head()) and head.step
+        }
         if not heads:
             return current
-        key, way = f"{family.name}/{current.lineage.name}/{run}", way_in(current.lineage, code)
+        key, trajectory = f"{family.name}/{current.lineage.name}/{run}", trajectory_in(current.lineage, code)
         # The first release wrote its adoptions into the family.
         released = current.lineage.with_suffix(".adopts")
         adopted = self._adoptions.get(key) or (released.read_text().strip('"\n') if released.exists() else "")
-        is_begun = bool(Job.of(way).submission or Job.of(way).attempts())
+        is_begun = bool(Job.of(trajectory).submission or Job.of(trajectory).attempts())
         if policy != "retrain" and family / adopted in heads and (key in self._adoptions or not is_begun):
             return Choice(family / adopted, codes[family / adopted], {key: adopted})
 
         furthest = max(heads, key=lambda lineage: _progress(heads[lineage]))
-        if ((own := way.head()) and own.step >= heads[furthest].step) or (is_begun and policy != "keep"):
+        if ((own := trajectory.head()) and own.step >= heads[furthest].step) or (is_begun and policy != "keep"):
             return current
         what = f"the code has changed since it was trained ({self._changes(furthest, codes[furthest], code)})"
         if policy == "keep":
             notice = f"run {run}: {what}; going on with the stored run"
             return Choice(furthest, codes[furthest], {key: furthest.name}, [notice])
-        record = heads[furthest].record
-        if policy == "protect" and (not record or record.device_seconds > PROTECTED_DEVICE_SECONDS):
-            stake = f"{record.device_seconds / 3600:.1f} device-hours" if record else f"{heads[furthest].step} steps"
-            raise UserError(
-                f"{what}, and {stake} are at stake. {REPLAY}. Set `on_code_change: keep` to go on with the stored "
-                "run, or `on_code_change: retrain` to train it anew."
-            )
+        protect(heads[furthest], policy, what, f"{REPLAY}, and `on_code_change: keep` goes on with the stored run")
         notice = f"run {run}: {what}; training it anew. {REPLAY}, and `on_code_change: keep` keeps the stored run"
         return Choice(current.lineage, code, notices=[notice])
 
@@ -99,6 +95,16 @@ class LineageChooser:
             files = [file for file in then | self._files if file.startswith(f"{name}/")]
             named += [file for file in files if then.get(file) != self._files.get(file)] or [name]
         return ", ".join(named)
+
+
+def protect(head: Checkpoint, policy: str, why_stale: str, how_to_keep: str) -> None:
+    """A costly run is trained anew only if the user says so."""
+    record = head.record
+    if policy == "protect" and (not record or record.device_seconds > PROTECTED_DEVICE_SECONDS):
+        stake = f"{record.device_seconds / 3600:.1f} device-hours" if record else f"{head.step} steps"
+        raise UserError(
+            f"{why_stale}, and {stake} are at stake. {how_to_keep}. `on_code_change: retrain` trains it anew"
+        )
 
 
 def _progress(head: Checkpoint) -> tuple[int, float]:

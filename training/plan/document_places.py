@@ -8,14 +8,14 @@ from typing import NamedTuple
 
 import numpy as np
 
-from training.batches.corpus import Span
-from training.batches.samples import Sample
-from training.batches.shards import ForeignShard, StoredShard
+from training.data.batches.corpus import Span
+from training.data.batches.samples import Sample
+from training.data.batches.shards import ForeignShard, StoredShard
+from training.data.reading.documents import read_documents
+from training.data.reading.pieces import Extent, cut
+from training.data.reading.streams import lines_before
 from training.plan.inputs import Inputs
-from training.run.spec import RunSpec
-from training.tokenizing.documents import read_documents
-from training.tokenizing.pieces import Extent, cut
-from training.tokenizing.streams import lines_before
+from training.store.run.spec import RunSpec
 
 
 class _Stored(NamedTuple):
@@ -41,7 +41,7 @@ class DocumentPlaces:
 
     def of(self, row: Sample) -> list[str]:
         """Each of the row's documents, as its source, its file and its number there."""
-        return [place for span in (row[:1] if self._data.settings.has_pairs else row) for place in self._of_span(span)]
+        return [place for span in row[:: self._data.settings.sample.rows] for place in self._of_span(span)]
 
     def _of_span(self, span: Span) -> list[str]:
         shard, entry = span.shard, _entry(span)
@@ -55,7 +55,7 @@ class DocumentPlaces:
             return [f"source {name}: {_short(file)}, document {number}" for number in range(first, last + 1)]
         if entry not in self._places:
             self._places[entry] = self._search(name, entry)
-        answers = 1 + self._data.settings.has_pairs  # both answers of a pair have the record's hash
+        answers = self._data.settings.sample.rows  # both answers of a pair have the record's hash
         copies = [
             (self._places[entry].get(each.hash), each.earlier_copies // answers) for each in _stored_documents(span)
         ]

@@ -15,14 +15,14 @@ from training.fingerprint import fingerprint
 from training.plan.identity import training_identity, without_rounding, written_identity
 from training.plan.prepared import Prepared
 from training.settings.resolved import DECIDED_AT_START
-from training.settings.train import as_released
 from training.store.attempts import Job
 from training.store.backends import read_backends
 from training.store.files import names_in
+from training.store.migrations.earlier_defaults import released_spellings
 from training.store.trajectory import Trajectory
 
 Identity = dict[str, Any]
-WayIn = Callable[[Path], Trajectory]
+TrajectoryIn = Callable[[Path], Trajectory]
 
 
 @dataclass(frozen=True)
@@ -41,10 +41,10 @@ class FamilyFinder:
         self._runs = runs
         self._others: dict[str, list[Family]] = {}
 
-    def find(self, run: Prepared, faults: list[str], origin: Any, way_in: WayIn) -> Family:
+    def find(self, run: Prepared, faults: list[str], origin: Any, trajectory_in: TrajectoryIn) -> Family:
         """The settings' own family, unless this very run has begun in another."""
 
-        progress, written = partial(progress_in, run=run, way_in=way_in), written_identity(run, faults)
+        progress, written = partial(progress_in, run=run, trajectory_in=trajectory_in), written_identity(run, faults)
         own = Family(self._runs / fingerprint(training_identity(written, run.engine.determinism), origin))
         key = fingerprint(written, origin)
         if key not in self._others:
@@ -61,10 +61,10 @@ class FamilyFinder:
         return set(names_in(self._runs))
 
 
-def progress_in(family: Family, run: Prepared, way_in: WayIn) -> tuple[bool, int]:
+def progress_in(family: Family, run: Prepared, trajectory_in: TrajectoryIn) -> tuple[bool, int]:
     lineages = [family.folder / name for name in names_in(family.folder) if "." not in name]
     suitable = [each for each in lineages if _has_decided(each, run.settings.resources.device, family.needs)]
-    return max((_progress(way_in(lineage)) for lineage in suitable), default=(False, 0))
+    return max((_progress(trajectory_in(lineage)) for lineage in suitable), default=(False, 0))
 
 
 def _variants(written: Identity, level: str) -> Iterator[tuple[Identity, dict[str, Any], dict[str, Any]]]:
@@ -72,8 +72,6 @@ def _variants(written: Identity, level: str) -> Iterator[tuple[Identity, dict[st
     train = written["train"]
     values = {name: written[section][key] for name, (section, key) in DECIDED_AT_START.items()}
     spelled_out = {name: value for name, value in values.items() if value != "auto"}
-    levels = dict.fromkeys(["repeatable", level] if train["determinism"] == "auto" else [level])
-    shardings = dict.fromkeys([train["sharding"], "full", "grad_op", "hybrid", "none"])
     recomputing = train["activation_checkpointing"]
     for were_auto, checkpointing in product(
         product((False, True), repeat=len(spelled_out)), dict.fromkeys([recomputing, False, True, "selective"])
@@ -89,11 +87,8 @@ def _variants(written: Identity, level: str) -> Iterator[tuple[Identity, dict[st
         if (checkpointing == "selective") != (recomputing == "selective") and needs.setdefault("compile", False):
             continue
         yield training_identity(earlier, level), needs, {}
-        for old_level, sharding in product(levels, shardings):
-            old = _with(earlier, "train", determinism=old_level, sharding=sharding)
-            goes_on_with = {"determinism": old_level, "sum_group": 1}
-            goes_on_with |= {"cpu_kernels": "standard"} if train["cpu_kernels"] == "auto" else {}
-            yield old | {"train": as_released(without_rounding(old["train"]))}, needs, goes_on_with
+        for released, goes_on_with in released_spellings(earlier["train"], level):
+            yield earlier | {"train": without_rounding(released)}, needs, goes_on_with
 
 
 def _with(identity: Identity, section: str, **values: Any) -> Identity:
@@ -104,8 +99,8 @@ def _has_decided(lineage: Path, device: str, needs: dict[str, Any]) -> bool:
     return not needs or needs.items() <= (read_backends(lineage, device) or {}).items()
 
 
-def _progress(way: Trajectory) -> tuple[bool, int]:
+def _progress(trajectory: Trajectory) -> tuple[bool, int]:
     """Whether the run has a job of its own there, and how many of its steps are stored."""
-    job, head = Job.of(way), way.head()
-    steps = head.step - way.start if head else 0
+    job, head = Job.of(trajectory), trajectory.head()
+    steps = head.step - trajectory.start if head else 0
     return bool(job.submission or job.attempts()) and bool(steps or not job.failure.exists()), steps

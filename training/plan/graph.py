@@ -5,14 +5,14 @@ from collections import defaultdict
 from itertools import pairwise
 from pathlib import Path
 
-from training.devices.cpu import usable_cores
+from training.devices.local import usable_cores
 from training.fingerprint import fingerprint
 from training.plan.actions import Action, with_needs
 from training.plan.identity import upload_key
 from training.plan.retracing import plan_retrace
 from training.plan.runs import PlannedRun
 from training.plan.trunks import Leg, Legs, lacks_origin
-from training.run.spec import WHOLE_MODEL, RunSpec
+from training.store.run.spec import WHOLE_MODEL, RunSpec
 from training.store.trajectory import Trajectory
 
 # Snakemake slows down beyond a few hundred jobs in a chain or a few thousand in all, so steps are handled in groups.
@@ -31,7 +31,7 @@ class Graph:
         self._retraces = {run.spec.name: leg for run in active if run.stored.is_trained and (leg := plan_retrace(run))}
         self._all_legs = [*self.legs.all, *self._retraces.values()]
         self._waits: dict[Leg, dict[int, Action]] = defaultdict(dict)
-        self._actions: dict[str, Action] = {}
+        self._actions: dict[tuple[str, str], Action] = {}
         self.results: dict[str, list[Action]] = {name: [] for name in runs}
         """By run, what its result files wait for."""
         self.services: list[Action] = []
@@ -85,10 +85,13 @@ class Graph:
     def _action(
         self, stage: str, key: str, label: str, spec: RunSpec, needs: list[Action], /, **arguments: object
     ) -> Action:
-        action = Action(
-            stage, key, label, {"run": self.spec_file(spec), **arguments}, needs, spec.settings.resources, spec
-        )
-        return self._actions.setdefault(action.id, action)
+        """Runs that share a step share its actions, which are named after the first."""
+        if (stage, key) not in self._actions:
+            arguments = {"run": self.spec_file(spec), **arguments}
+            action = Action(stage, f"{spec.name:.100}-{key}", label, arguments, needs, spec.settings.resources, spec)
+            action.entries = [spec.trajectory.ref_file]
+            self._actions[stage, key] = action
+        return self._actions[stage, key]
 
     def _wait(self, leg: Leg, step: int) -> Action:
         if step not in self._waits[leg]:
@@ -99,21 +102,21 @@ class Graph:
             self._waits[leg][step] = self._action("train", key, label, leg.spec, [], step=step, launcher=self.launcher)
         return self._waits[leg][step]
 
-    def _reached(self, way: Trajectory, step: int) -> list[Action]:
-        leg = self.legs.owner(way, step)
+    def _reached(self, trajectory: Trajectory, step: int) -> list[Action]:
+        leg = self.legs.owner(trajectory, step)
         return [self._wait(leg, step)] if leg else []
 
     def _add_run(self, run: PlannedRun) -> None:
-        spec, way, stored = run.spec, run.spec.trajectory, run.stored
+        spec, trajectory, stored = run.spec, run.spec.trajectory, run.stored
         checked = _checked(run)
-        trained = self._reached(way, spec.goal) if run.lacks_steps else []
+        trained = self._reached(trajectory, spec.goal) if run.lacks_steps else []
         if retrace := self._retraces.get(spec.name):
             trained = [self._wait(retrace, retrace.spec.trajectory.steps)]
         evaluated = self._evaluations(run, checked)
         exported = []
         if spec.pause_at is None and not (stored.is_exported or stored.diverged):
             needs = trained + checked + (evaluated if spec.settings.export.which == "best" else [])
-            key = _step_key(way, way.steps, spec.export_key)
+            key = _step_key(trajectory, trajectory.steps, spec.export_key)
             exported = [self._action("export", key, f"export {spec.name}", spec, needs)]
         self.results[spec.name] = checked + trained + evaluated + exported
         self._add_services(run, trained + evaluated, exported)
@@ -162,29 +165,29 @@ class Graph:
         groups: list[tuple[list[int], list[Action]]] = [(kept, [])] if kept else []
         size = math.ceil(len(steps) / self._waits_per_run)
         for leg, its_steps in coming.items():
-            way = leg.spec.trajectory
+            trajectory = leg.spec.trajectory
             for first in range(0, len(its_steps), size):
                 group = its_steps[first : first + size]
-                groups.append((group, [self._wait(leg, way.steps if way.retrace else group[-1])]))
+                groups.append((group, [self._wait(leg, trajectory.steps if trajectory.retrace else group[-1])]))
         return groups
 
     def _add_services(self, run: PlannedRun, measured: list[Action], exported: list[Action]) -> None:
-        spec, stored, way, settings = run.spec, run.stored, run.spec.trajectory, run.spec.settings
+        spec, stored, trajectory, settings = run.spec, run.stored, run.spec.trajectory, run.spec.settings
         if settings.tracking.wandb and settings.tracking.wandb.mode != "disabled":
             key = "wandb-" + fingerprint(settings.tracking.wandb.identity(), spec.evaluation_keys)
             if measured or not (stored.chain.head and stored.chain.head.result(key).exists()):
-                name, label = _step_key(way, way.steps, key), f"log {spec.name} to W&B"
+                name, label = _step_key(trajectory, trajectory.steps, key), f"log {spec.name} to W&B"
                 self.services.append(self._action("track", name, label, spec, measured, key=key))
         if not settings.upload:
             return
         key = upload_key(spec, final=False)
         missing = [step for step in spec.claim.awaited.get(key, []) if not stored.result(step, key)]
         for group, needs in self._in_groups(run, missing):
-            name, label = _step_key(way, group[-1], key), f"upload step {group[-1]} of {spec.name}"
+            name, label = _step_key(trajectory, group[-1], key), f"upload step {group[-1]} of {spec.name}"
             self.services.append(self._action("upload", name, label, spec, needs, steps=group, key=key))
         key = upload_key(spec, final=True)
-        if spec.pause_at is None and not (stored.result(way.steps, key) or stored.diverged):
-            name, label = _step_key(way, way.steps, key), f"upload {spec.name}"
+        if spec.pause_at is None and not (stored.result(trajectory.steps, key) or stored.diverged):
+            name, label = _step_key(trajectory, trajectory.steps, key), f"upload {spec.name}"
             self.services.append(self._action("upload", name, label, spec, measured + exported, steps=None, key=key))
 
     def _connect(self, leg: Leg) -> None:
@@ -204,11 +207,14 @@ class Graph:
         if leg.trunk:
             needs.append(self._wait(leg.trunk, leg.begin))
         if (origin := spec.settings.origin) and lacks_origin(leg):
-            way, parent = spec.ancestors[0], self.runs[origin.run].spec
-            reached = self._reached(way, way.steps)
+            trajectory, parent = spec.ancestors[0], self.runs[origin.run].spec
+            reached = self._reached(trajectory, trajectory.steps)
             if origin.load == "weights":
-                key, label = _step_key(way, way.steps, WHOLE_MODEL), f"export step {way.steps} of {parent.name}"
-                reached = [self._action("export", key, label, parent, reached + needs, whole_model_at=way.steps)]
+                key, label = (
+                    _step_key(trajectory, trajectory.steps, WHOLE_MODEL),
+                    f"export step {trajectory.steps} of {parent.name}",
+                )
+                reached = [self._action("export", key, label, parent, reached + needs, whole_model_at=trajectory.steps)]
             needs = needs + reached
         return list(dict.fromkeys(needs))
 
@@ -229,8 +235,8 @@ def _evaluates_inline(leg: Leg, step: int, key: str) -> bool:
     return leg.spec.settings.evaluation.inline and step in leg.spec.claim.awaited.get(key, ())
 
 
-def _step_key(way: Trajectory, step: int, *detail: object) -> str:
-    return f"{step}-{fingerprint(way.lineage.parts[-2:], way.name(step) + way.notes_key, detail)}"
+def _step_key(trajectory: Trajectory, step: int, *detail: object) -> str:
+    return f"{step}-{fingerprint(trajectory.lineage.parts[-2:], trajectory.name(step) + trajectory.notes_key, detail)}"
 
 
 def publication_key(specs: list[RunSpec], swept: list[str]) -> str:

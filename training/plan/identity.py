@@ -1,18 +1,18 @@
 """Which settings and inputs determine a run's weights, and each result derived from them."""
 
-import re
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
 from training.fingerprint import fingerprint
 from training.plan.prepared import Prepared
-from training.run.spec import RunSpec, Split
 from training.settings.data import Data
 from training.settings.merging import LENGTHS
 from training.settings.resolved import EngineSpec
 from training.settings.run import Settings
-from training.store.validation_history import Covered
+from training.store.evaluation_history import Covered
+from training.store.migrations.faults import was_exported_wrongly
+from training.store.run.spec import RunSpec, Split
 
 
 def written_identity(run: Prepared, faults: Sequence[str] = ()) -> dict[str, Any]:
@@ -97,18 +97,8 @@ def validations(run: Prepared, code: str) -> dict[str, Covered]:
 
 def export_key(settings: Settings, engine: EngineSpec, validation_key: str | None, code: str) -> str:
     best_of = [validation_key, settings.evaluation.every_steps] if settings.export.which == "best" else None
-    corrected = ["corrected"] * _was_exported_wrongly(settings, engine)
+    corrected = ["corrected"] * was_exported_wrongly(settings, engine)
     return "export-" + fingerprint(settings.export.identity(), best_of, code, *corrected)
-
-
-def _was_exported_wrongly(settings: Settings, engine: EngineSpec) -> bool:
-    """By a release: without its template or stop tokens, merged into tied tables, or as an adapter on another base."""
-    if engine.is_chat_model or any(source.chosen or "<" in (source.completion or "") for source in engine.taught):
-        return True
-    if settings.peft and settings.export.merge_adapter:
-        return any(re.search("emb|head|wte|output|word", target) for target in settings.peft.targets or [])
-    model = settings.model
-    return bool(settings.peft and (model.settings or model.sliding_window or settings.origin or not model.pretrained))
 
 
 def upload_key(spec: RunSpec, *, final: bool) -> str:

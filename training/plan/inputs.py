@@ -6,6 +6,8 @@ from fnmatch import fnmatch
 from pathlib import Path
 from typing import Any
 
+from training.data.reading.files import DataFile, detect, source_files
+from training.data.reading.pieces import whole
 from training.errors import UserError
 from training.fingerprint import fingerprint
 from training.plan.actions import Action, Undecided
@@ -14,10 +16,9 @@ from training.settings.experiment import Experiment
 from training.settings.run import Settings
 from training.store.downloads import can_be_trusted
 from training.store.files import read_checked_json
-from training.store.hashes import Hashes, Stamp, stamp
-from training.store.readings import Readings
+from training.store.hashes import Hashes, Stamp, require_unchanged, stamp
+from training.store.migrations.source_formats import Readings
 from training.store.store import Store
-from training.tokenizing.files import DataFile, detect, source_files
 
 TOKENIZER_FILES = ["config.json", "*token*.json", "vocab.*", "merges.txt", "*.model", "*.tiktoken", "chat_template.*"]
 MODEL_FILES = ["config.json", "generation_config.json", "model*.safetensors*"]
@@ -44,9 +45,8 @@ def used_sources(settings: Settings) -> dict[str, Source]:
 class Inputs:
     """Raises Undecided while something is still to be fetched or hashed."""
 
-    def __init__(self, experiment: Experiment, store: Store, *, only_looks: bool = False) -> None:
-        """With `only_looks`, stored tokens count as right until they have been reviewed."""
-        self.store, self.readings, self.only_looks = store, Readings(store), only_looks
+    def __init__(self, experiment: Experiment, store: Store) -> None:
+        self.store, self._readings = store, Readings(store.root)
         self.downloads: set[Path] = set()
         self._fetches: dict[str, Action] = {}
         self._listed: dict[str, list[Path]] = {}
@@ -61,19 +61,30 @@ class Inputs:
             raise Undecided(list(self._fetches.values()))
         self.stamps: dict[str, Stamp] = {str(path): stamp(path) for path in paths}
         self._hashes = hashes = Hashes(store)
-        self.digests = {path: hashes.get(path, stamped) or "" for path, stamped in self.stamps.items()}
-        if unknown := sorted(path for path, digest in self.digests.items() if not digest):
+        unknown = sorted(path for path, stamped in self.stamps.items() if not hashes.get(path, stamped))
+        if (size := sum(self.stamps[path][0] for path in unknown)) > HASHED_IN_PLACE_BYTES:
             key = fingerprint([(path, self.stamps[path]) for path in unknown])
-            label = f"hash {len(unknown)} new or touched input file(s)"
-            size, resources = (
-                sum(self.stamps[path][0] for path in unknown),
-                next(iter(experiment.runs.values())).resources,
-            )
-            stage, arguments = (
-                "hash" if size > HASHED_IN_PLACE_BYTES else "scan",
+            label, arguments = (
+                f"hash {len(unknown)} new or touched input file(s)",
                 {"store": store.root, "paths": unknown},
             )
-            raise Undecided([Action(stage, key, label, arguments, resources=resources, input_bytes=size)])
+            resources = next(iter(experiment.runs.values())).resources
+            raise Undecided([Action("hash", key, label, arguments, resources=resources, input_bytes=size)])
+        hashes.update(unknown, save=False)
+        require_unchanged({path: self.stamps[path] for path in unknown})
+        self.digests = {path: hashes.get(path, stamped) or "" for path, stamped in self.stamps.items()}
+
+    def save(self) -> None:
+        """Planning alone writes nothing."""
+        self._hashes.save()
+        self._readings.write()
+
+    def documents_identity(self, name: str, source: Source) -> str:
+        """Whatever their path, and however they are cut into pieces."""
+        files = self.files(name, source)
+        content = fingerprint(source.reading(), [file.sha256 for file in files])
+        formats = [whole(source, file).format for file in files]
+        return self._readings.identity(content, formats, lambda: self._had_other_formats(source, files))
 
     def files(self, name: str, source: Source) -> list[DataFile]:
         key = source.model_dump_json()
@@ -89,7 +100,7 @@ class Inputs:
             return False
         return self._source_paths(name, source) != self._source_paths(name, source.model_copy(update={"split": "all"}))
 
-    def had_other_formats(self, source: Source, files: list[DataFile]) -> bool:
+    def _had_other_formats(self, source: Source, files: list[DataFile]) -> bool:
         """Whether the store has seen one of these contents under a name that means another format."""
         now = {(file.sha256, detect(file.path)[0]) for file in files}
         seen = self._hashes.names_of({file.sha256 for file in files})
@@ -177,5 +188,5 @@ class Inputs:
         request = {"setting": setting, "kind": kind, "name": name, "revision": revision}
         arguments = request | {"patterns": patterns, "fallback": fallback, "commit_file": commit_file, "folder": folder}
         key = fingerprint(commit_file.stem, patterns)
-        self._fetches[key] = Action("fetch", key, f"download {name}", arguments)
+        self._fetches[key] = Action("fetch", key, f"download {name}", arguments, entries=[folder])
         return Located(folder, [])

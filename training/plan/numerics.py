@@ -6,19 +6,20 @@ own edit, and is known by its digest instead.
 """
 
 import json
+import re
 from typing import Any
 
 from training.fingerprint import fingerprint, source_digest
 
 LOCK_FILE = "training/numerics.json"
 # The first release named its code by these digests of its files, and the stores that it wrote still do.
-VERSION_1_FILE = "training/plan/release_1.json"
+VERSION_1_FILE = "training/store/migrations/code_of_format_1.json"
 PACKAGES = {
-    "tokens": ("training/tokenizing",),
-    "check": ("training/preflight",),
-    "weights": ("training/batches", "training/model", "training/optim", "training/engine", "training/loop"),
-    "evaluation": ("training/evaluation", "training/unsharded"),
-    "export": ("training/export", "training/unsharded"),
+    "tokens": ("training/data/tokenizing", "training/data/reading"),
+    "check": ("training/trainer/preflight",),
+    "weights": ("training/data/batches", "training/model", "training/engine"),
+    "evaluation": ("training/evaluation/scores", "training/evaluation/unsharded"),
+    "export": ("training/evaluation/export", "training/evaluation/unsharded"),
 }
 Code = dict[str, str]
 
@@ -56,7 +57,7 @@ def code_name(*codes: Code) -> str:
 
 def token_code(code: Code) -> Code:
     """Of a lineage's code, the part that made its tokens."""
-    return {name: digest for name, digest in code.items() if name.startswith("training/") and "/tokenizing" in name}
+    return {name: digest for name, digest in code.items() if re.match(r"training/(.*/)?(tokenizing|reading)", name)}
 
 
 def lock_for(source: dict[str, bytes]) -> dict[str, Any]:

@@ -4,7 +4,7 @@ import shlex
 import shutil
 import subprocess
 import uuid
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field
 from functools import cache, cached_property
 from pathlib import Path
@@ -15,31 +15,32 @@ from pydantic_core import to_json
 
 from training.errors import UserError, notify
 from training.fingerprint import fingerprint
+from training.launch.actions import PLAN_FILE, FrozenAction
 from training.launch.shell import import_from
 from training.launch.slurm import containers
-from training.plan.actions import Action, Undecided, with_needs
+from training.plan.actions import STAGES, Action, Undecided, with_needs
 from training.plan.code import Snapshot
-from training.plan.corrections import Corrections, find_corrections
+from training.plan.code_changes import protect
 from training.plan.graph import Graph, publication_key
-from training.plan.halving import Comparison, decide_halvings, loss_at, no_loss
+from training.plan.halving.comparisons import Comparison, decide_halvings, loss_at, no_loss
+from training.plan.halving.pauses import pause_runs
 from training.plan.inputs import Inputs
-from training.plan.pauses import pause_runs
 from training.plan.publication import Publication
 from training.plan.runs import PlannedRun, RunPlanner
-from training.plan.stages import STAGES
+from training.results.files import RECEIPTS
 from training.results.restore import repairs
-from training.run.inventory import Inventory
-from training.run.spec import RunSpec
 from training.settings.experiment import Experiment
 from training.settings.model import file_of
 from training.settings.resources import Container
 from training.settings.run import Settings
-from training.store.evaluation_codes import note_evaluation_code
+from training.store.checkpoints import Checkpoint
+from training.store.evaluation_history import note_evaluation_code, note_validations
 from training.store.experiments import Membership
-from training.store.files import write_text
-from training.store.readings import Readings
+from training.store.files import write_json, write_text
+from training.store.migrations.reasons import corrected_runs
+from training.store.run.inventory import Inventory
+from training.store.run.spec import RunSpec
 from training.store.store import Store
-from training.store.validation_history import note_validations
 
 
 @dataclass
@@ -53,8 +54,8 @@ class Plan:
     """The tokens, checks and downloads in use."""
     done: list[Action] = field(default_factory=list)
     """The last actions of the workflow, if they are not stale."""
-    readings: Readings | None = None
-    corrections: Corrections = field(default_factory=Corrections)
+    superseded: list[Checkpoint] = field(default_factory=list)
+    """Runs that an upgrade has made stale. They are pinned, so that `gc` leaves them."""
     publication: Publication | None = None
 
     @property
@@ -74,7 +75,7 @@ class Plan:
 
     @property
     def notices(self) -> list[str]:
-        return [*self.corrections.notices, *(notice for run in self.runs.values() for notice in run.notices)]
+        return [notice for run in self.runs.values() for notice in run.notices]
 
 
 class Planner:
@@ -85,7 +86,7 @@ class Planner:
         self.store = Store(experiment.store)
         self.results = experiment.results.absolute()
         self._has_restored = False
-        self._input_files: list[str] = []
+        self._inputs: Inputs | None = None
         self._containers: dict[str, Container | None] = {}
         self.store.require_known_format()
         runs = experiment.runs.values()
@@ -94,7 +95,7 @@ class Planner:
         self.folder = self.store.root / "plans" / uuid.uuid4().hex[:20]
 
     def receipt(self, action: Action) -> Path:
-        return self.experiment.results / ".receipts" / action.id
+        return self.experiment.results / RECEIPTS / f"{action.id}.json"
 
     @cached_property
     def member(self) -> Membership:
@@ -116,8 +117,7 @@ class Planner:
         graph = Graph(runs, self.folder, self.launcher)
         entries = planner.preparer.entries | planner.inputs.downloads | {run.spec.check for run in runs.values()}
         entries |= {entry for run in runs.values() for entry in (run.rehearsal, run.spec.references) if entry}
-        corrections = find_corrections(runs, [self.store.root / file for file in self.member.registration.runs])
-        plan = Plan([], True, runs, graph.specs(), entries, readings=planner.inputs.readings, corrections=corrections)
+        plan = Plan([], True, runs, graph.specs(), entries, superseded=list(self._superseded(runs, planner.inputs)))
         if comparisons:
             plan.goals = [self._halve(comparison, graph) for comparison in comparisons]
             return plan
@@ -130,7 +130,7 @@ class Planner:
         """For commands that look at runs. If they cannot be placed right now: the runs as last planned."""
         files = self.member.registration.runs
         try:
-            runs = self._run_planner(only_looks=True).plan(self.experiment.runs)
+            runs = self._run_planner().plan(self.experiment.runs)
             return [run.stored for run in pause_runs(runs, decide_halvings(runs), runs)[0].values()]
         except Undecided:
             pass
@@ -141,11 +141,24 @@ class Planner:
         specs = (RunSpec.read_if_sound(self.store.root / file) for file in files)
         return [Inventory(spec) for spec in specs if spec and spec.store == self.store.root]
 
-    def _run_planner(self, *, only_looks: bool = False) -> RunPlanner:
+    def _run_planner(self) -> RunPlanner:
         store = Store(self.store.root)  # a fresh one, which has not yet seen what is there
-        inputs = Inputs(self.experiment, store, only_looks=only_looks)
-        self._input_files, self._containers = list(inputs.stamps), {}
-        return RunPlanner(inputs, self.snapshot, self.results, self.member, _git_state(Path.cwd()))
+        self._inputs, self._containers = Inputs(self.experiment, store), {}
+        return RunPlanner(self._inputs, self.snapshot, self.results, self.member, _git_state(Path.cwd()))
+
+    def _superseded(self, runs: dict[str, PlannedRun], inputs: Inputs) -> Iterator[Checkpoint]:
+        """The next plan compares with these runs, so each gets its notice once."""
+        earlier = filter(
+            None, (RunSpec.read_if_sound(self.store.root / file) for file in self.member.registration.runs)
+        )
+        specs = {name: run.spec for name, run in runs.items()}
+        for old, why, how_to_keep in corrected_runs(earlier, specs, inputs.is_one_split):
+            head, why = old.trajectory.head(), f"run {old.name}: {why}"
+            assert head
+            protect(head, specs[old.name].settings.on_code_change, why, how_to_keep)
+            stays = f"The old run stays until you delete {head.pin}"
+            runs[old.name].notices.append(f"{why}, so it is trained anew. {stays}; {how_to_keep}")
+            yield head
 
     def _restore_first(self, runs: dict[str, PlannedRun]) -> None:
         """Once only: what could not be put back is then computed again, or named."""
@@ -170,17 +183,19 @@ class Planner:
         self._has_restored |= any(action.stage == "restore" for action in plan.goals)
         with FileLock(self.store.lock):
             self.snapshot.write()
-            if plan.readings:
-                plan.readings.write()
+            on_cpus = all(run.resources.device == "cpu" for run in self.experiment.runs.values())
+            write_json(self.folder / PLAN_FILE, {"code": str(self.snapshot.folder), "on_cpus": on_cpus})
+            if self._inputs:
+                self._inputs.save()
             for run in {run.choice.lineage: run for run in plan.runs.values()}.values():
                 run.choice.write(self.snapshot.files)
                 note_evaluation_code(run.choice.lineage, self.snapshot.names["evaluation"])
             for spec in plan.specs:
                 note_validations(spec.trajectory.lineage, spec.validations)
-            for checkpoint in plan.corrections.superseded:
+            for checkpoint in plan.superseded:
                 write_text(checkpoint.pin, "")
             claims = [self._write_run(spec) for spec in plan.specs]
-            for action in plan.actions:
+            for action in plan.actions + plan.done:
                 self.write_action(action, python)
             self._register(plan, [*plan.entries, *claims, self.folder, self.snapshot.folder])
 
@@ -211,29 +226,38 @@ class Planner:
         self.member.register(decided=True, uses=sorted(uses), runs=runs, adoptions=adoptions)
 
     def write_action(self, action: Action, python: str) -> None:
-        arguments = self.folder / f"{action.id}.json"
-        arguments.parent.mkdir(parents=True, exist_ok=True)
-        arguments.write_bytes(to_json(action.arguments, by_alias=True))
-        queued = self.launcher == "slurm" and STAGES[action.stage].queued
-        resources = action.resources if queued else None
+        frozen = self.frozen(action)
+        frozen.file.parent.mkdir(parents=True, exist_ok=True)
+        frozen.file.write_bytes(to_json(frozen, by_alias=True))
+        resources = action.resources if self.launcher == "slurm" and STAGES[action.stage].queued else None
         container = self._container(resources.container) if resources and action.stage != "hash" else None
-        on_gpus = bool(resources and resources.device == "cuda" and action.stage == "evaluate")
+        on_gpus = bool(resources and resources.device == "cuda" and action.stage == "evaluate" and action.arguments)
         start = containers.side_job_python(container, python, self.snapshot.folder, gpus=on_gpus)
-        command = shlex.join([*start, "-m", "training.actions", action.stage, str(arguments)])
-        lines = [
-            *(resources.setup if resources else []),
-            import_from(self.snapshot.folder),
-            f'exec {command} "$@"',
-        ]
-        self.script(action).write_text("\n".join(lines) + "\n", encoding="utf-8")
+        command = shlex.join([*start, "-m", "training.launch.actions", str(frozen.file)])
+        lines = [*(resources.setup if resources else []), import_from(self.snapshot.folder), f"exec {command}"]
+        frozen.script.write_text("\n".join(lines) + "\n", encoding="utf-8")
 
-    def script(self, action: Action) -> Path:
-        return self.folder / f"{action.id}.sh"
+    def frozen(self, action: Action) -> FrozenAction:
+        record = {"entries": list(map(self.store.name_of, action.entries)), "contents": action.contents}
+        return FrozenAction(
+            file=self.folder / f"{action.id}.json",
+            stage=action.stage,
+            label=action.label,
+            run=action.spec.name if action.spec else None,
+            function=f"training.{STAGES[action.stage].function}" if action.arguments else None,
+            arguments=action.arguments,
+            receipt=self.receipt(action).absolute(),
+            record={key: value for key, value in record.items() if value},
+            code=self.snapshot.folder,
+            estimated=action.estimated_limits(),
+            most_minutes=action.resources.minutes if action.resources else None,
+        )
 
     def _container(self, written: Container | None) -> Container | None:
         """With the mounts that side jobs need."""
         if (key := repr(written)) not in self._containers:
-            self._containers[key] = containers.with_folders(written, [self.store.root, self.results], self._input_files)
+            files = self._inputs.stamps if self._inputs else ()
+            self._containers[key] = containers.with_folders(written, [self.store.root, self.results], files)
         return self._containers[key]
 
 

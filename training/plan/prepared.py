@@ -11,12 +11,11 @@ from training.plan.code import Snapshot
 from training.plan.inputs import Inputs, Located, used_sources
 from training.plan.numerics import Code, code_name
 from training.plan.tokens import PlannedSource, PlannedTokenizer, TokenPlanner
-from training.run.weight_files import has_wrapped_names
 from training.settings.resolved import DataSpec, EngineSpec
 from training.settings.run import Settings
-from training.settings.train import as_released
-from training.store.files import read_checked_json
 from training.store.hashes import Stamp
+from training.store.migrations.earlier_defaults import as_released
+from training.store.migrations.faults import was_checked_wrongly
 
 
 @dataclass(frozen=True)
@@ -34,8 +33,6 @@ class Prepared:
     imported_code: Code
     """The local files that the user's code imports."""
     token_code: Code
-    with_other_splits: list[str]
-    """The sources whose files are only those of one split."""
 
     def source_identities(self, names: list[str]) -> dict[str, str]:
         return {name: self.sources[name].identity for name in names}
@@ -93,9 +90,6 @@ class Preparer:
             user_code=user_code,
             imported_code=imported_code,
             token_code=token_code,
-            with_other_splits=[
-                name for name, source in used_sources(settings).items() if self._inputs.is_one_split(name, source)
-            ],
         )
         if parent:
             _require_same_model(run, parent)
@@ -118,7 +112,7 @@ class Preparer:
             run.user_code | run.imported_code | run.objective_identity,
         )
         entry = self._inputs.store.entry("checks", key, self.check_code(run.token_code))
-        if corrects := _was_checked_wrongly(run, entry):
+        if corrects := was_checked_wrongly(settings, run.engine, entry):
             key = fingerprint(key, "corrected")
             entry = self._inputs.store.entry("checks", key, entry.name)
         if entry in self._checks:
@@ -141,6 +135,7 @@ class Preparer:
                     "stamps": self.read_in_place(run),
                 }
             )
+            action.entries.append(entry)
             action.key = f"{key if len(runs) == 1 else fingerprint(action.key, key)}-{entry.name}"
         others = f" and {len(runs) - 1} more" if len(runs) > 1 else ""
         action.label = f"check data and model of {runs[0]['name'] if runs else name}{others}"
@@ -183,24 +178,6 @@ def _inheriting(engine: EngineSpec, settings: Settings, parent: Prepared | None)
     return engine.model_copy(update={"taught": taught, "own_templates": templates})
 
 
-def _was_checked_wrongly(run: Prepared, entry: Path) -> bool:
-    """By a release, which left in what was cut off or is seen in training, and counted FLOPs by the weights alone."""
-    rows = (read_checked_json(entry / "check.json") or {}).get("sources")
-    if not rows or "too_long" in rows[0]:
-        return False
-    settings, sources = run.settings, run.settings.data.sources
-    is_miscounted = settings.train.flops and (
-        settings.model.user_file() or run.engine.teacher or settings.data.has_pairs
-    )
-    seen = (
-        max(row.get("also_in_training") or 0, row.get("nearly_in_training") or 0) / row["documents"] for row in rows
-    )
-    is_cut_off = any(row["truncated"] and sources[row["source"]].supervised for row in rows)
-    return bool(
-        is_miscounted or is_cut_off or any(0 < share < 1 for share in seen) or has_wrapped_names(run.engine.pretrained)
-    )
-
-
 def _require_work_for_all_ranks(settings: Settings) -> None:
     train, ranks = settings.train, settings.resources.ranks
     micro_batches = min(train.batch_sizes) // (1 if train.micro_batch_size == "auto" else train.micro_batch_size)
@@ -231,8 +208,8 @@ def _require_same_model(run: Prepared, parent: Prepared) -> None:
         raise UserError(f"from: the model's `{changed[0]}` must be that of the run that it goes on from")
     if takes_all and run.settings.optimizer.name != parent.settings.optimizer.name:
         raise UserError("from: `load: all` needs the same optimizer.name; use `load: weights`")
-    is_same_start = parent.settings.data.has_pairs and parent.settings.seed == run.settings.seed
-    if takes_all and run.settings.data.has_pairs and not is_same_start:
+    is_same_start = parent.engine.sample.has_reference and parent.settings.seed == run.settings.seed
+    if takes_all and run.engine.sample.has_reference and not is_same_start:
         raise UserError(
             "from: with `load: all`, a run on pairs keeps the other run's starting model as its reference, so that "
             "one must be on pairs too, with the same seed. To make its result the reference, use `load: weights`"

@@ -4,40 +4,47 @@ from functools import cached_property
 from pathlib import Path
 
 from training.fingerprint import fingerprint
-from training.plan.actions import Action
+from training.plan.actions import ALL, Action
 from training.plan.code import Snapshot
 from training.plan.graph import Graph, publication_key
-from training.results.files import contents, holds_model, holds_run, published_alone
+from training.results.files import RECEIPTS, contents, holds_model, holds_run, published_alone
 from training.store.files import read_checked_json
 
 
 class Publication:
     def __init__(self, graph: Graph, snapshot: Snapshot, results: Path, swept: list[str]) -> None:
         self._graph, self._snapshot, self._results, self._swept = graph, snapshot, results, swept
-        self._code = snapshot.digest_of("training/results/", "training/run/")
+        self._code = snapshot.digest_of("training/results/", "training/store/run/")
         self._key = fingerprint(publication_key([run.spec for run in graph.runs.values()], swept), self._code)
 
     def of_all(self) -> tuple[list[Action], list[Action]]:
-        """The plots and the report: those that are stale, and those that are not."""
-        graph = self._graph
+        """The plots and the report if they are stale, and those of the last three actions that are not."""
+        graph, drawn = self._graph, fingerprint(self._key, self._snapshot.digest_of("analysis/"))
         arguments = {"runs": [graph.spec_file(run.spec) for run in graph.runs.values()], "swept": self._swept}
-        publish = Action("publish", self._key, "write the result files", arguments, graph.all_results)
+        publish = Action("publish", ALL, "write the result files", arguments, graph.all_results, contents=self._key)
         written_over = any(entry != self._entry_of(name) for name, entry in published_alone(self._results).items())
         is_current = not (publish.needs or written_over) and self._was_published
         needs = [] if is_current and all(holds_run(run.stored) for run in graph.runs.values()) else [publish]
-        key = fingerprint(self._key, self._snapshot.digest_of("analysis/"))
-        plots = Action("plots", key, "draw the plots", {"results": self._results}, needs)
-        report = Action("report", key, "write the report", {"results": self._results}, needs)
+        plots = Action("plots", ALL, "draw the plots", {"results": self._results}, needs, contents=drawn)
+        report = Action("report", ALL, "write the report", {"results": self._results}, needs, contents=drawn)
         outputs = {plots: ["summary.csv", "plots"], report: ["report.html"]}
-        stale = [action for action, files in outputs.items() if needs or not self._vouches_for(action, files)]
-        return stale, [action for action in outputs if action not in stale]
+        stale = [
+            action
+            for action, files in outputs.items()
+            if needs
+            or not (
+                vouches_for(self._results, action.stage, drawn)
+                and all((self._results / file).exists() for file in files)
+            )
+        ]
+        return stale, [action for action in (publish, *outputs) if action not in stale + needs]
 
-    def of_run(self, name: str, *, for_model: bool = False) -> Action:
+    def of_run(self, name: str, stage: str) -> Action:
         """Writes one run's folder, and leaves the others and the report as they are."""
-        graph = self._graph
+        graph, for_model = self._graph, stage == "publish_model"
         arguments = {"run": graph.spec_file(graph.runs[name].spec), "key": self._key_of(name), "for_model": for_model}
-        needs = graph.until_jobs_end(graph.results[name])
-        return Action("publish_run", run_action_key(name, for_model), f"write the results of {name}", arguments, needs)
+        needs = graph.until_jobs_end(graph.results[name]) if stage == "publish_run" else []
+        return Action(stage, name, f"write the {'model' if for_model else 'results'} of {name}", arguments, needs)
 
     def has_run(self, name: str) -> bool:
         run, alone = self._graph.runs[name].stored, published_alone(self._results)
@@ -62,13 +69,9 @@ class Publication:
         """Whether all runs were last published with these settings, and as the store holds them now."""
         index = read_checked_json(self._results / "experiment.json") or {}
         runs = [run.stored for run in self._graph.runs.values()]
-        has_receipt = (self._results / ".receipts" / "publish" / self._key).exists()
-        return has_receipt and index.get("contents") == contents(runs)
-
-    def _vouches_for(self, action: Action, files: list[str]) -> bool:
-        return all((self._results / file).exists() for file in (f".receipts/{action.id}", *files))
+        return vouches_for(self._results, "publish", self._key) and index.get("contents") == contents(runs)
 
 
-def run_action_key(name: str, for_model: bool) -> str:
-    """It follows from the name alone, so that a rule can name its script before anything is planned."""
-    return fingerprint(name, for_model)
+def vouches_for(results: Path, stage: str, shown: str | None) -> bool:
+    """Whether the stage has last written its files with these contents."""
+    return (read_checked_json(results / RECEIPTS / stage / f"{ALL}.json") or {}).get("contents") == shown

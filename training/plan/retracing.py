@@ -4,10 +4,10 @@ from itertools import count
 
 from training.plan.runs import PlannedRun
 from training.plan.trunks import Leg, part_of
-from training.run.inventory import Inventory
-from training.run.spec import whole_model
 from training.store.checkpoints import Checkpoint
 from training.store.refs import Ref
+from training.store.run.inventory import Inventory
+from training.store.run.spec import whole_model
 from training.store.trajectory import Retrace, Trajectory
 
 
@@ -22,17 +22,17 @@ def plan_retrace(run: PlannedRun) -> Leg | None:
     base, end = next((each for each in earlier if each.resumable), None), stored.chain.own[max(lost)]
     begin = base.step if base else spec.trajectory.start
     what = f"run {spec.name}: files of steps {begin + 1} to {end.step} are needed and no longer in the store"
-    hours, way = _device_hours(stored, begin, end.step), _next_try(run, base, end)
+    hours, trajectory = _device_hours(stored, begin, end.step), _next_try(run, base, end)
     if hours > spec.settings.checkpoint.restore_hours:
         run.notices.append(f"{what}. To train them again, set checkpoint.restore_hours above {hours:.3g}")
-    elif way is None:
+    elif trajectory is None:
         run.notices.append(f"{what}. Trained again on {spec.settings.resources.ranks} rank(s), they gave other bits")
     elif not _can_begin(run, base):
         run.notices.append(f"{what}, and neither is the step of the run that it goes on from")
     else:
         run.notices.append(f"{what}; training them again")
         records = [step for step in stored.chain.own if begin < step <= end.step]
-        return Leg(run, part_of(spec, way).model_copy(update={"records_at": records}), begin, weights_at=weights)
+        return Leg(run, part_of(spec, trajectory).model_copy(update={"records_at": records}), begin, weights_at=weights)
     return None
 
 
@@ -51,11 +51,11 @@ def _next_try(run: PlannedRun, base: Checkpoint | None, end: Checkpoint) -> Traj
         tag = f"{base.step if base else 0}-{resources.ranks}{resources.device}-{number}"
         retrace = Retrace(tag=tag, base=base.name if base else None)
         # Step 0 comes before the first step, but a run has at least one.
-        way = run.spec.trajectory.until(max(end.step, 1)).model_copy(update={"retrace": retrace})
-        reached = way.final() if Ref.read(way.ref_file) else None
+        trajectory = run.spec.trajectory.until(max(end.step, 1)).model_copy(update={"retrace": retrace})
+        reached = trajectory.final() if Ref.read(trajectory.ref_file) else None
         if reached is None:
-            return way
-        if reached != run.stored.chain.own.get(way.steps, reached):
+            return trajectory
+        if reached != run.stored.chain.own.get(trajectory.steps, reached):
             break
     return None
 

@@ -1,31 +1,33 @@
 """Gives each run its place in the store: from its settings and inputs to its RunSpec."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache, cached_property
 from pathlib import Path
 from typing import Any
 
+from training.data.batches.sizes import last_step
+from training.data.tokenizing.vocabulary import new_token_ids
+from training.engine.loop.rollback import after_all_rollbacks
+from training.engine.loop.schedule import build_schedule
 from training.errors import UserError, naming_run
 from training.fingerprint import fingerprint
-from training.loop.rollback import after_all_rollbacks
-from training.loop.schedule import build_schedule
 from training.plan.actions import Action, Undecided
 from training.plan.code import Snapshot
 from training.plan.code_changes import Choice, LineageChooser
-from training.plan.equivalents import Family, FamilyFinder, WayIn, progress_in
-from training.plan.faults import CUT_OFF, faults_of, has_examples_to_leave_out
+from training.plan.equivalents import Family, FamilyFinder, TrajectoryIn, progress_in
 from training.plan.identity import evaluation_keys, export_key, upload_key, validations
 from training.plan.inputs import Inputs, used_sources
 from training.plan.numerics import Code, code_name, token_code
 from training.plan.prepared import Check, Prepared, Preparer, changed_sampling
-from training.run.inventory import Inventory
-from training.run.spec import RunSpec, whole_model
 from training.settings.run import Origin, Settings
 from training.settings.train import obstacle_to_exact
-from training.store.evaluation_codes import evaluation_codes
+from training.store.evaluation_history import evaluation_codes
 from training.store.experiments import Membership
 from training.store.files import read_json
+from training.store.migrations.faults import CUT_OFF, faults_of
 from training.store.retention import Claim, Retention
+from training.store.run.inventory import Inventory
+from training.store.run.spec import RunSpec, whole_model
 from training.store.store import Store
 from training.store.trajectory import Trajectory
 
@@ -87,7 +89,7 @@ class RunPlanner:
                 else:
                     planned[name] = self._place(name, run, check, parent)
         if uncounted:
-            raise Undecided(list(uncounted))
+            raise Undecided([replace(action, stage="check_length") for action in uncounted])
         return planned
 
     def _place(self, name: str, run: Prepared, check: Check, parent: PlannedRun | None) -> PlannedRun:
@@ -104,7 +106,7 @@ class RunPlanner:
             start = left.steps if takes_over else 0
             engine_changes = {"pretrained": parent.spec.engine.pretrained if takes_over else str(whole_model(left))}
 
-        def way_in(lineage: Path, its_code: Code) -> Trajectory:
+        def trajectory_in(lineage: Path, its_code: Code) -> Trajectory:
             """A length in epochs follows from the lineage's own tokens."""
             counted = check.entry
             if settings.needs_counts:
@@ -112,16 +114,18 @@ class RunPlanner:
                 counted = own if store.holds(own) else counted
             return _trajectory(settings, counted, lineage, start)
 
-        family, faults = self._family(run, origin_identity, lambda lineage: way_in(lineage, code))
+        family, faults = self._family(run, origin_identity, lambda lineage: trajectory_in(lineage, code))
         if family.train:
             engine_changes["train"] = run.engine.train.model_copy(update=family.train)
-        choice = self._chooser.choose(name, family.folder, code, run.imported_code, settings.on_code_change, way_in)
-        trajectory = way_in(choice.lineage, choice.code)
+        choice = self._chooser.choose(
+            name, family.folder, code, run.imported_code, settings.on_code_change, trajectory_in
+        )
+        trajectory = trajectory_in(choice.lineage, choice.code)
         if choice.adoption and (kept_tokens := token_code(choice.code)) and kept_tokens != run.token_code:
             run = self.preparer.prepare(settings, parent.prepared if parent else None, kept_tokens)
             check = self.preparer.check(name, run)
         spec = self._spec(name, run, check.entry, trajectory, ancestors, engine_changes, faults)
-        if settings.data.has_pairs:
+        if run.engine.sample.has_reference:
             start_of = [run.model_identity, run.tokenizer.identity, settings.seed, origin_identity]
             own = store.entry("references", fingerprint(start_of), code_name(choice.code))
             spec = spec.model_copy(update={"references": parent.spec.references if parent and spec.takes_over else own})
@@ -138,34 +142,34 @@ class RunPlanner:
             planned.notices.append(f"warning: run {name}: {problem}")
         return planned
 
-    def _family(self, run: Prepared, origin: Any, way_in: WayIn) -> tuple[Family, list[str]]:
+    def _family(self, run: Prepared, origin: Any, trajectory_in: TrajectoryIn) -> tuple[Family, list[str]]:
         """With the faults that set it apart from what a release has stored for these settings."""
-        faults, keeps = faults_of(run), run.settings.on_code_change == "keep"
+        faults, keeps = faults_of(run.settings, run.engine, new_token_ids), run.settings.on_code_change == "keep"
         if faults == [CUT_OFF] or (faults and keeps):
-            stored = self._families.find(run, [], origin, way_in)
-            if progress_in(stored, run, way_in)[1] and (keeps or not has_examples_to_leave_out(run)):
+            stored = self._families.find(run, [], origin, trajectory_in)
+            if progress_in(stored, run, trajectory_in)[1] and (keeps or not _has_examples_to_leave_out(run)):
                 return stored, []
-        return self._families.find(run, faults, origin, way_in), faults
+        return self._families.find(run, faults, origin, trajectory_in), faults
 
     def _spec(
         self,
         name: str,
         run: Prepared,
         checked: Path,
-        way: Trajectory,
+        trajectory: Trajectory,
         ancestors: list[Trajectory],
         engine: dict,
         faults: list[str],
     ) -> RunSpec:
         settings, present = run.settings, self.snapshot.names["evaluation"]
         keys = evaluation_keys(run, present)
-        codes = [*self._evaluation_codes(way.lineage), self.snapshot.first_evaluation_code]
+        codes = [*self._evaluation_codes(trajectory.lineage), self.snapshot.first_evaluation_code]
         earlier = {code: evaluation_keys(run, code) for code in codes if code != present}
         retention = settings.checkpoint.model_dump()
         if settings.export.which == "best":
             retention["keep_best"] = max(retention["keep_best"], 1)
         claim = Claim(
-            trajectory=way,
+            trajectory=trajectory,
             checkpoint=Retention(**retention),
             ranked_by=keys.get("validation"),
             ranks_averaged=settings.export.ema,
@@ -187,7 +191,7 @@ class RunPlanner:
             read_in_place=self.preparer.read_in_place(run),
             task_files=self.inputs.stamps_of(self.inputs.task_files(settings)),
             probes=self.preparer.probes(settings),
-            provenance=self._provenance(run, way),
+            provenance=self._provenance(run, trajectory),
             code=self.snapshot.folder,
             store=self.inputs.store.root,
             results=self.results,
@@ -228,13 +232,26 @@ class RunPlanner:
         }
 
 
+def _has_examples_to_leave_out(run: Prepared) -> bool:
+    """Known only once its tokens are there."""
+    from training.data.batches.corpus import Corpus  # late: other plans do without NumPy
+    from training.data.batches.samples import too_long
+
+    data, sources = run.settings.data, [run.sources[name] for name in run.settings.data.training_sources()]
+    if any(source.needs for source in sources):
+        return False
+    return any(len(too_long(Corpus(source.tokens, data.holdout), data)) for source in sources)
+
+
 def _require_own_tokens(run: PlannedRun) -> None:
     """A kept run goes on only with the tokens that it began with."""
-    prepared, way = run.prepared, run.spec.trajectory
+    prepared, trajectory = run.prepared, run.spec.trajectory
     training = [prepared.sources[name] for name in prepared.settings.data.training_sources()]
     own = code_name(prepared.token_code)
     is_remade = any(Path(entry).name != own for source in training for entry in source.tokens.entries)
-    if way.head() and (prepared.tokenizer.needs or (is_remade and run.choice.adoption and not run.stored.is_trained)):
+    if trajectory.head() and (
+        prepared.tokenizer.needs or (is_remade and run.choice.adoption and not run.stored.is_trained)
+    ):
         raise UserError(
             "it was kept after an edit of the tokenizing code, and its tokens are no longer in the store. Undo the "
             "edit so that they can be made again, or set `on_code_change: retrain`"
@@ -242,11 +259,13 @@ def _require_own_tokens(run: PlannedRun) -> None:
 
 
 def _until_origin(parent: RunSpec, origin: Origin) -> Trajectory:
-    way = parent.trajectory
-    step = origin.step or way.steps
-    if not way.start < step <= way.steps:
-        raise UserError(f"from.step: {parent.name} trains steps {way.start + 1} to {way.steps}, not {step}")
-    return way.ending_at(step)
+    trajectory = parent.trajectory
+    step = origin.step or trajectory.steps
+    if not trajectory.start < step <= trajectory.steps:
+        raise UserError(
+            f"from.step: {parent.name} trains steps {trajectory.start + 1} to {trajectory.steps}, not {step}"
+        )
+    return trajectory.ending_at(step)
 
 
 def _awaited(spec: RunSpec) -> dict[str, list[int]]:
@@ -259,7 +278,7 @@ def _awaited(spec: RunSpec) -> dict[str, list[int]]:
 def _trajectory(settings: Settings, checked: Path, lineage: Path, start: int) -> Trajectory:
     counts = read_json(checked / "check.json") if settings.needs_counts else {}
     per_epoch = counts.get("batches_per_epoch")
-    steps = settings.last_step(start, per_epoch, counts.get("model"))
+    steps = last_step(settings, start, per_epoch, counts.get("model"))
     if steps <= start:
         raise UserError(f"train.steps: with `load: all` the count goes on, so it must be above from.step ({start})")
     if steps - start < settings.monitor.steps_needed():
@@ -273,7 +292,7 @@ def _trajectory(settings: Settings, checked: Path, lineage: Path, start: int) ->
         if every and (steps - start) // every > MAX_EVENTS:
             raise UserError(f"{key}: every {every:,} of {steps:,} steps is more than {MAX_EVENTS:,} times; raise it")
     schedule = build_schedule(settings.schedule, settings.optimizer.lr, steps, per_epoch)
-    way = Trajectory(
+    trajectory = Trajectory(
         lineage=lineage,
         start=start,
         steps=steps,
@@ -282,4 +301,4 @@ def _trajectory(settings: Settings, checked: Path, lineage: Path, start: int) ->
         batch_changes=settings.train.batch_changes,
         rollback=settings.rollback,
     )
-    return after_all_rollbacks(way, settings.train)
+    return after_all_rollbacks(trajectory, settings.train)

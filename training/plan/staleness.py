@@ -6,9 +6,9 @@ from pathlib import Path
 from training.plan.actions import with_needs
 from training.plan.plan import Plan
 from training.results.comparison import differences, training_settings, with_picks
-from training.run.spec import RunSpec
 from training.settings.run import Settings
 from training.store.files import read_checked_json
+from training.store.run.spec import RunSpec
 
 _FOLLOWING = {
     "evaluate": "evaluations are missing",
@@ -25,15 +25,14 @@ def stale_reasons(name: str, settings: Settings, plan: Plan, results: Path) -> l
         first = [f"the rest is known only after this: {action.label}" for action in plan.goals]
         return (_changed_settings(settings, manifest) if manifest else ["it has no results yet"]) + first
     run = plan.runs[name]
-    spec, way = run.spec, run.spec.trajectory
+    spec, trajectory = run.spec, run.spec.trajectory
     reasons = []
     if run.lacks_steps:
-        reasons.append(f"steps {way.resume_step() + 1:,} to {spec.goal:,} are still to train")
+        reasons.append(f"steps {trajectory.resume_step() + 1:,} to {spec.goal:,} are still to train")
         reasons += _changed_settings(settings, manifest) + _changed_inputs(spec, manifest) if manifest else []
     if not (plan.is_final or spec.halved or run.stored.is_trained or run.stored.diverged):
         reasons.append(f"the rest is known only after this: {plan.goals[0].label}")
-    notices = [*run.notices, *(notice for notice in plan.corrections.notices if notice.startswith(f"run {name}: "))]
-    reasons += [notice.removeprefix(f"run {name}: ") for notice in notices if not notice.startswith("warning")]
+    reasons += [notice.removeprefix(f"run {name}: ") for notice in run.notices if not notice.startswith("warning")]
     preparing = Counter(action.label for action in with_needs(run.check.needs))
     reasons += [f"still to do: {label}" + f" ({count} jobs)" * (count > 1) for label, count in preparing.items()]
     stages = {action.stage for action in plan.actions if action.spec and action.spec.name == name}

@@ -4,15 +4,15 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from training.data.reading.pieces import Piece, cut
 from training.fingerprint import fingerprint
-from training.plan.actions import Action, Undecided
+from training.plan.actions import Action
 from training.plan.inputs import Inputs
 from training.settings.data import Source
 from training.settings.resolved import SourceTokens
 from training.settings.run import Settings
-from training.store.files import read_checked_json
 from training.store.hashes import Stamp
-from training.tokenizing.pieces import CHAT_VERSION, READING_VERSION, SUMMARY, Piece, cut, whole
+from training.store.migrations.misread_tokens import CONVERSATIONS, FIELDS_AND_MARKERS, entry_to_use, replacement_of
 
 
 @dataclass(frozen=True)
@@ -30,8 +30,6 @@ class PlannedSource:
     identity: str
     """A fingerprint of the documents, whatever their path and however they are cut into pieces."""
     needs: list[Action] = field(default_factory=list)
-    faulty_entries: list[Path] = field(default_factory=list)
-    """Those in which a release got tokens or masks wrong, and that others have replaced."""
 
 
 class TokenPlanner:
@@ -67,6 +65,7 @@ class TokenPlanner:
                 "entry": entry,
             }
             action = Action("train_tokenizer", key, "train the tokenizer", arguments, resources=settings.resources)
+            action.entries = [entry]
             action.input_bytes = sum(file.size for _, files in sources for file in files)
             self._tokenizers[key] = PlannedTokenizer(entry, key, [] if self.inputs.store.holds(entry) else [action])
             self.entries.add(entry)
@@ -86,13 +85,7 @@ class TokenPlanner:
     def _documents(self, settings: Settings, name: str) -> str:
         source = settings.data.sources[name]
         if (key := source.model_dump_json()) not in self._identities:
-            files = self.inputs.files(name, source)
-            content = fingerprint(source.reading(), [file.sha256 for file in files])
-            self._identities[key] = self.inputs.readings.identity(
-                content,
-                [whole(source, file).format for file in files],
-                lambda: self.inputs.had_other_formats(source, files),
-            )
+            self._identities[key] = self.inputs.documents_identity(name, source)
         return self._identities[key]
 
     def _entry(self, kind: str, key: str) -> Path:
@@ -114,11 +107,7 @@ class TokenPlanner:
         action: Action | None = None
         pieces = cut(source, files, settings.data.piece_bytes)
         named = [self._entry("tokens", fingerprint(reading, piece.identity())) for piece in pieces]
-        entries, corrected = named, []
-        for version in [CHAT_VERSION] * bool(source.messages) + [READING_VERSION] * _may_be_misread(source, pieces):
-            reviewed = self._reviewed(settings, name, tokenizer, list(zip(pieces, entries, strict=True)), version)
-            corrected += [version] * (reviewed != entries)
-            entries = reviewed
+        entries, corrected = self._without_misread(settings, source, pieces, named)
         for piece, entry in zip(pieces, entries, strict=True):
             if self.inputs.store.holds(entry):
                 continue
@@ -134,10 +123,16 @@ class TokenPlanner:
                         "tokenizer_stamps": tokenizer.stamps,
                     }
                     action = Action(
-                        "tokenize", entry.parent.name, f"tokenize {name}", arguments, loading, settings.resources
+                        "tokenize",
+                        f"{name:.50}-{entry.parent.name}",
+                        f"tokenize {name}",
+                        arguments,
+                        loading,
+                        settings.resources,
                     )
                 action.arguments["pieces"].append((piece, entry))
                 action.arguments["stamps"] |= {path: self.inputs.stamps[path] for path in piece.paths()}
+                action.entries.append(entry)
                 self._makers[entry] = action
                 action.input_bytes += piece.size
                 action.wants_cores |= piece.wants_workers
@@ -153,8 +148,7 @@ class TokenPlanner:
                 if each.is_read_in_place
             },
         )
-        faulty = [old for old, new in zip(named, entries, strict=True) if old != new]
-        return PlannedSource(tokens, fingerprint(identity, *corrected) if faulty else identity, list(needs), faulty)
+        return PlannedSource(tokens, fingerprint(identity, *corrected) if corrected else identity, list(needs))
 
     def _loaded(self, tokenizer: PlannedTokenizer) -> tuple[Path, list[Action]]:
         """The folder with its pipeline, and what has to run first."""
@@ -164,50 +158,20 @@ class TokenPlanner:
         if entry not in self._makers:
             arguments = {"tokenizer": tokenizer.folder, "entry": entry, "stamps": tokenizer.stamps}
             self._makers[entry] = Action(
-                "load_tokenizer", entry.parent.name, "load the tokenizer", arguments, tokenizer.needs
+                "load_tokenizer", entry.parent.name, "load the tokenizer", arguments, tokenizer.needs, entries=[entry]
             )
         self.entries.add(entry)
         return entry, [] if self.inputs.store.holds(entry) else [self._makers[entry]]
 
-    def _reviewed(
-        self, settings: Settings, name: str, tokenizer: PlannedTokenizer, pieces: list[tuple[Piece, Path]], version: int
-    ) -> list[Path]:
-        """What a release may have read wrongly is read once more, and replaced only if it has."""
-        entries, reviews, store = [], [], self.inputs.store
-        for piece, entry in pieces:
-            review = entry.parents[1] / fingerprint(entry.parent.name, version) / entry.name
-            is_released = _is_suspect(read_checked_json(entry / SUMMARY), version)
-            self.entries.update((entry, review) if is_released or review.exists() else ())
-            if settings.on_code_change == "keep" and store.holds(entry):
-                entries.append(entry)
-            elif store.holds(review):
-                entries.append(review if (review / SUMMARY).exists() else entry)
-            elif is_released and not self.inputs.only_looks:
-                arguments = {"source": settings.data.sources[name], "tokenizer": tokenizer.folder, "piece": piece}
-                arguments |= {
-                    "stamps": {path: self.inputs.stamps[path] for path in piece.paths()} | tokenizer.stamps,
-                    "old": entry,
-                    "new": review,
-                }
-                label = f"compare the stored tokens of {name} with today's reading"
-                action = Action("review", review.parent.name, label, arguments, tokenizer.needs, settings.resources)
-                action.input_bytes = piece.size
-                reviews.append(action)
-            else:
-                entries.append(entry)
-        if reviews:
-            raise Undecided(reviews)
-        return entries
-
-
-def _may_be_misread(source: Source, pieces: list[Piece]) -> bool:
-    return source.supervised or any(extent.format == "text" for piece in pieces for extent in piece.extents)
-
-
-def _is_suspect(summary: dict[str, Any] | None, version: int) -> bool:
-    """Whether a piece was read before this version, and has something that is now read otherwise."""
-    if not summary or version == CHAT_VERSION:
-        return bool(summary) and "chat_version" not in (summary or {})
-    return "reading_version" not in summary and any(
-        map(summary.get, ("unread_system_fields", "dropped_thoughts", "markers"))
-    )
+    def _without_misread(
+        self, settings: Settings, source: Source, pieces: list[Piece], entries: list[Path]
+    ) -> tuple[list[Path], list[int]]:
+        """Also returns the versions of the reading that have replaced some."""
+        has_text = any(extent.format == "text" for piece in pieces for extent in piece.extents)
+        applies = {CONVERSATIONS: source.messages, FIELDS_AND_MARKERS: source.supervised or has_text}
+        keeps, corrected = settings.on_code_change == "keep", list[int]()
+        for version in filter(applies.get, applies):
+            used = [old if keeps and self.inputs.store.holds(old) else entry_to_use(old, version) for old in entries]
+            self.entries.update(entries, filter(Path.exists, (replacement_of(old, version) for old in entries)))
+            entries, corrected = used, corrected + [version] * (used != entries)
+        return entries, corrected

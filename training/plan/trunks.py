@@ -5,8 +5,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from training.plan.runs import PlannedRun
-from training.run.spec import RunSpec, whole_model
 from training.store.retention import Claim
+from training.store.run.spec import RunSpec, whole_model
 from training.store.trajectory import Trajectory
 
 EraKey = tuple[Path, str, str]
@@ -43,53 +43,53 @@ class Legs:
         for leg in self.all:  # grows as it goes: a checkpoint that is gone must be trained again, and so may its origin
             origin = leg.spec.settings.origin
             if origin and lacks_origin(leg):
-                way, parent = leg.spec.ancestors[0], runs[origin.run]
-                if origin.load == "weights" and (left := way.final()) and left.has("weights"):
+                trajectory, parent = leg.spec.ancestors[0], runs[origin.run]
+                if origin.load == "weights" and (left := trajectory.final()) and left.has("weights"):
                     continue
-                owner = self.owner(way, way.steps) or self._add(parent, part_of(parent.spec, way))
-                owner.branches.add(way.steps)
+                owner = self.owner(trajectory, trajectory.steps) or self._add(parent, part_of(parent.spec, trajectory))
+                owner.branches.add(trajectory.steps)
         for run in runs.values():  # one that is to be trained later finds its share done
             if run.spec.pause_at is not None and not run.stored.is_trained:
                 self._branch_off(run.spec.trajectory)
 
-    def _branch_off(self, way: Trajectory) -> tuple[int, Leg | None]:
-        """The step that a way is to begin at, and the leg that is going to save it, unless it is saved already."""
-        begin = way.resume_step()
-        shared = max(min(era.last, self._furthest[_key(way, era.digest)]) for era in way.eras)
-        if shared > begin and (trunk := self.owner(way, shared)):
+    def _branch_off(self, trajectory: Trajectory) -> tuple[int, Leg | None]:
+        """The step that a trajectory is to begin at, and the leg that is going to save it, if none has yet."""
+        begin = trajectory.resume_step()
+        shared = max(min(era.last, self._furthest[_key(trajectory, era.digest)]) for era in trajectory.eras)
+        if shared > begin and (trunk := self.owner(trajectory, shared)):
             trunk.branches.add(shared)
             return shared, trunk
         return begin, None
 
     def _add(self, run: PlannedRun, spec: RunSpec) -> Leg:
-        way = spec.trajectory.until(spec.goal)
-        leg = Leg(run, spec, *self._branch_off(way))
-        if leg.begin == way.steps and leg.trunk:
+        trajectory = spec.trajectory.until(spec.goal)
+        leg = Leg(run, spec, *self._branch_off(trajectory))
+        if leg.begin == trajectory.steps and leg.trunk:
             return leg.trunk
         self.all.append(leg)
-        for era in way.eras:
-            key = _key(way, era.digest)
+        for era in trajectory.eras:
+            key = _key(trajectory, era.digest)
             self._furthest[key] = max(self._furthest[key], era.last)
             if era.last >= leg.first:
                 self._trainers[key].append((leg, era.last))
         return leg
 
-    def owner(self, way: Trajectory, step: int) -> Leg | None:
+    def owner(self, trajectory: Trajectory, step: int) -> Leg | None:
         """The leg that is going to commit this step."""
-        candidates = self._trainers.get(_key(way, way.digest(step)), [])
+        candidates = self._trainers.get(_key(trajectory, trajectory.digest(step)), [])
         return next((leg for leg, last in candidates if leg.first <= step <= last), None)
 
-    def from_scratch(self, way: Trajectory) -> Leg | None:
-        """The leg that is going to begin this way with the initial weights."""
-        leg = self.owner(way, way.steps)
+    def from_scratch(self, trajectory: Trajectory) -> Leg | None:
+        """The leg that is going to begin this trajectory with the initial weights."""
+        leg = self.owner(trajectory, trajectory.steps)
         while leg and leg.trunk:
             leg = leg.trunk
         return leg if leg and leg.first == 0 else None
 
 
-def _key(way: Trajectory, era: str) -> EraKey:
+def _key(trajectory: Trajectory, era: str) -> EraKey:
     """A run cannot count on steps from one that a rollback may take elsewhere."""
-    return way.lineage, way.notes_key, era
+    return trajectory.lineage, trajectory.notes_key, era
 
 
 def lacks_origin(leg: Leg) -> bool:
@@ -98,10 +98,10 @@ def lacks_origin(leg: Leg) -> bool:
     return not leg.run.store.holds(whole_model(leg.spec.ancestors[0]))
 
 
-def part_of(spec: RunSpec, way: Trajectory) -> RunSpec:
+def part_of(spec: RunSpec, trajectory: Trajectory) -> RunSpec:
     """The run up to a step whose checkpoint is no longer kept, without its evaluations and its tracking."""
-    claim = Claim(trajectory=way, checkpoint=spec.claim.checkpoint, branches=[way.steps])
+    claim = Claim(trajectory=trajectory, checkpoint=spec.claim.checkpoint, branches=[trajectory.steps])
     settings = spec.settings.model_copy(update={"tracking": spec.settings.tracking.model_copy(update={"wandb": None})})
-    name = f"{spec.name}-{'again-' if way.retrace else ''}to-{way.steps}"
+    name = f"{spec.name}-{'again-' if trajectory.retrace else ''}to-{trajectory.steps}"
     whole = {"pause_at": None, "halved": None}
     return spec.model_copy(update={"name": name, "claim": claim, "settings": settings, "evaluation_keys": {}} | whole)

@@ -10,11 +10,11 @@ from typing import Any
 
 from training.errors import UserError
 from training.results.manifest import build_manifest
-from training.run.inventory import Inventory
-from training.run.spec import RunSpec
 from training.settings.resolved import Backends
 from training.settings.run import Settings
 from training.store.checkpoints import METRICS
+from training.store.run.inventory import Inventory
+from training.store.run.spec import RunSpec
 
 EXPECTED = "expected"
 # These say where a run trains and how it is watched. All other settings decide its model.

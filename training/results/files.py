@@ -9,17 +9,30 @@ from training.fingerprint import fingerprint
 from training.results.last_copies import rescue_last_copy, would_replace_more
 from training.results.manifest import FORMAT, build_manifest
 from training.results.restore import restore
+from training.results.shortfalls import remarks, shortfalls
 from training.results.status import run_status
-from training.run.adapter_base import point_to_own_base
-from training.run.inventory import Inventory
-from training.run.shortfalls import remarks, shortfalls
-from training.run.spec import EXPORT_SUMMARY, RunSpec
-from training.run.tables import result_tables, text_samples
+from training.store.checkpoints import COLUMNS, METRICS, format_rows, format_table
 from training.store.entries import SEAL, committing, discard_damaged_files, is_whole
 from training.store.files import names_in, read_checked_json, remove, write_json, write_text
+from training.store.model_files import point_to_own_base
+from training.store.run.inventory import Inventory
+from training.store.run.spec import EXPORT_SUMMARY, RunSpec
+from training.store.run.tables import evaluation_rows, step_rows, text_samples
+from training.trainer.rollback import account
 
+EVALUATION_COLUMNS = ("step", "split", "source", "metric", "value")
 ALONE = ".published-alone.json"
 IN_PROGRESS = "in-progress"
+RECEIPTS = ".stages"
+
+
+def result_tables(run: Inventory) -> dict[str, str | None]:
+    """The text of each table in a run's folder of results. None for one that this run does not have."""
+    tables: dict[str, str | None] = {"evaluations.csv": format_rows(EVALUATION_COLUMNS, evaluation_rows(run))}
+    for name in COLUMNS:
+        rows = list(step_rows(run, name))
+        tables[name] = format_table(name, rows) if rows or name == METRICS else None
+    return tables | account.result_table(run.spec.trajectory)
 
 
 def publish_planned(runs: list[Path], swept: list[str]) -> None:
@@ -99,8 +112,7 @@ def contents(runs: list[Inventory]) -> str:
 def forget_receipts(results: Path, *stages: str) -> None:
     """Fixed names are about to be written over, so no earlier receipt may vouch for them."""
     for stage in stages:
-        for receipt in (results / ".receipts" / stage).glob("[!.]*"):
-            receipt.unlink(missing_ok=True)
+        (results / RECEIPTS / stage / "all.json").unlink(missing_ok=True)
 
 
 def _publish_run(run: Inventory, folder: Path, *, with_model: bool = True) -> None:
@@ -110,12 +122,14 @@ def _publish_run(run: Inventory, folder: Path, *, with_model: bool = True) -> No
         rescue_last_copy(folder, spec.store)
     # First, since it is what a full disk refuses. The folder is then still the earlier run's.
     _publish_model(run.export if run.is_exported and with_model else None, folder / "model")
-    (folder / "manifest.json").unlink(missing_ok=True)  # it says what the other files are of
     for name, text in result_tables(run).items():
-        if text:
-            write_text(folder / name, text)
-        else:
-            (folder / name).unlink(missing_ok=True)
+        # A table that stays the same keeps its time, or a user's rule that reads it would run again.
+        if (text and text.encode()) != ((folder / name).read_bytes() if (folder / name).exists() else None):
+            (folder / "manifest.json").unlink(missing_ok=True)  # it says what the other files are of
+            if text:
+                write_text(folder / name, text)
+            else:
+                (folder / name).unlink(missing_ok=True)
     (folder / "samples.json").unlink(missing_ok=True)
     if samples := text_samples(run):
         write_json(folder / "samples.json", samples)

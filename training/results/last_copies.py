@@ -4,9 +4,9 @@ from pathlib import Path
 
 from training.errors import notify
 from training.fingerprint import fingerprint
-from training.run.inventory import Inventory
 from training.store.entries import is_whole
 from training.store.files import read_checked_json
+from training.store.run.inventory import Inventory
 
 EARLIER = "earlier"
 

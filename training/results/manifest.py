@@ -5,13 +5,14 @@ from collections import defaultdict
 from typing import Any
 
 from training.fingerprint import fingerprint
+from training.results.shortfalls import remarks, shortfalls
 from training.results.status import run_status
-from training.run.inventory import Inventory
-from training.run.shortfalls import remarks, shortfalls
-from training.run.spec import RunSpec, multiples
 from training.store.attempts import Attempt, Job
 from training.store.checkpoints import Record
 from training.store.files import read_checked_json
+from training.store.run.inventory import Inventory
+from training.store.run.spec import RunSpec, multiples
+from training.trainer.rollback import account
 
 FORMAT = 1
 
@@ -21,8 +22,10 @@ def build_manifest(run: Inventory) -> dict[str, Any]:
     status, check = run_status(run), read_checked_json(spec.check / "check.json")
     attempts = _attempts(run)
     setups = [setup for attempt in attempts if (setup := attempt.note("setup"))]
-    setup, way = setups[-1] if setups else {}, spec.trajectory
-    fingerprints = spec.provenance["fingerprints"] | {"run": fingerprint(way.lineage.parent.name, way.name(way.steps))}
+    setup, trajectory = setups[-1] if setups else {}, spec.trajectory
+    fingerprints = spec.provenance["fingerprints"] | {
+        "run": fingerprint(trajectory.lineage.parent.name, trajectory.name(trajectory.steps))
+    }
     warnings = [warning for source in (check or {}, *setups) for warning in source.get("warnings", [])]
     for key in ("packages", "hardware", "code"):
         if any(other[key] != setup[key] for other in setups):
@@ -42,10 +45,7 @@ def build_manifest(run: Inventory) -> dict[str, Any]:
         "flops_per_token": (check["model"] if check and setup else setup).get("flops_per_token"),
         "non_embedding_parameters": check and check["model"].get("non_embedding_parameters"),
         "allocations": [_allocation(spec, attempt, kept, status["state"]) for attempt, kept in attempts.items()],
-        "rollbacks": [
-            {"detected_at": note.detected_at, "back_to": note.back_to, "skip_steps": [list(note.skipped)]}
-            for note in way.rollbacks
-        ],
+        **account.manifest_entry(trajectory),
         "data": check and {"sources": check["sources"], "disk_bytes": disk_bytes(spec, check)},
         "warnings": [*warnings, *shortfalls(run), *remarks(run)],
         "earlier_evaluations": [
@@ -64,12 +64,11 @@ def build_manifest(run: Inventory) -> dict[str, Any]:
 
 def disk_bytes(spec: RunSpec, check: dict[str, Any]) -> int:
     """Tokens, the checkpoints that stay, one in flight, weights awaiting their evaluation, and the model twice."""
-    way, checkpoint, model = spec.trajectory, spec.claim.checkpoint, check["model"]
-    whole = checkpoint.keep_last + 1 + len(multiples(checkpoint.keep_every_steps, way.start, way.steps))
-    whole += 2 if way.rollback else 0  # to go back to
-    return (
-        check["token_bytes"] + whole * model["checkpoint_bytes"] + (checkpoint.keep_best + 3) * model["weights_bytes"]
-    )
+    trajectory, checkpoint, model = spec.trajectory, spec.claim.checkpoint, check["model"]
+    whole = checkpoint.keep_last + 1 + len(multiples(checkpoint.keep_every_steps, trajectory.start, trajectory.steps))
+    whole += 2 if trajectory.reach else 0  # to go back to
+    weights_only = checkpoint.keep_best + 3
+    return check["token_bytes"] + whole * model["checkpoint_bytes"] + weights_only * model["weights_bytes"]
 
 
 def _without_places(message: str, spec: RunSpec) -> str:

@@ -10,15 +10,15 @@ from pathlib import Path
 from typing import Any
 
 from training.errors import notify
-from training.run.inventory import Inventory
-from training.run.spec import RunSpec
-from training.run.tables import to_number
 from training.settings.data import Data
 from training.settings.evaluation import Evaluation
-from training.store.checkpoints import COLUMNS, format_table, parse_rows
+from training.store.checkpoints import COLUMNS, format_table, read_rows
 from training.store.entries import SEAL, committing, discard_damaged_files, is_whole
 from training.store.files import read_checked_json, read_json, write_checked_json, write_text
 from training.store.ranking import METHOD, overall
+from training.store.run.inventory import Inventory
+from training.store.run.spec import RunSpec
+from training.store.run.tables import to_number
 
 Repair = tuple[Path, Callable[[], None]]
 
@@ -39,7 +39,7 @@ def repairs(run: Inventory) -> Iterator[Repair]:
         return
     folder = run.spec.results / "runs" / run.spec.name
     manifest = read_checked_json(folder / "manifest.json")
-    if not (manifest and _is_of_this_chain(manifest, run)):
+    if not (manifest and _is_of_this_run(manifest, run)):
         return
     yield from _tables(run, folder, manifest["step"])
     yield from _evaluations(run, folder, manifest)
@@ -48,11 +48,10 @@ def repairs(run: Inventory) -> Iterator[Repair]:
         yield run.export, partial(_copy_model, folder / "model", run.export)
 
 
-def _is_of_this_chain(manifest: dict[str, Any], run: Inventory) -> bool:
+def _is_of_this_run(manifest: dict[str, Any], run: Inventory) -> bool:
     if "stored_as" in manifest:
-        return manifest["stored_as"]["checkpoint"] in {
-            "/".join(each.folder.parts[-4:]) for each in run.chain.checkpoints
-        }
+        names = {"/".join(each.folder.parts[-4:]) for each in run.chain.checkpoints}
+        return manifest["stored_as"]["checkpoint"] in names
     # The first release named the run and its code, but not the checkpoint.
     theirs, ours = manifest["fingerprints"], run.spec.provenance["fingerprints"]
     is_format_1 = run.final is not None and run.final.is_format_1 and manifest["state"] == "finished"
@@ -63,7 +62,7 @@ def _tables(run: Inventory, folder: Path, published_steps: int) -> Iterator[Repa
     for name in COLUMNS:
         lost = [stretch for stretch in run.lost_stretches if stretch.table(name) is None]
         by_step = defaultdict(list)
-        for row in parse_rows(name, (folder / name).read_bytes()) if lost and (folder / name).exists() else []:
+        for row in read_rows(folder, name) if lost else []:
             by_step[row["step"]].append(row)
         for after, checkpoint in lost:
             rows = [row for step in range(after + 1, checkpoint.step + 1) for row in by_step.get(str(step), [])]
@@ -87,9 +86,8 @@ def _evaluations(run: Inventory, folder: Path, manifest: dict[str, Any]) -> Iter
         key = spec.earlier_evaluation_keys.get(code, {}).get(split) if code else keys.get(split)
         is_whole_one = [step, split] not in manifest.get("incomplete_evaluations", [])
         if rows and results and key and keys.get(split) in known and is_whole_one:
-            content = {"loss": overall({"rows": rows}), "rows": rows} | (
-                METHOD if "incomplete_evaluations" in manifest else {}
-            )
+            method = METHOD if "incomplete_evaluations" in manifest else {}
+            content = {"loss": overall({"rows": rows}), "rows": rows} | method
             samples = read_json(folder / "samples.json", []) if split == "validation" else []
             content["samples"] = [sample for sample in samples if sample.pop("step") == step]
             yield results / f"{key}.json", partial(write_checked_json, results / f"{key}.json", content)

@@ -2,23 +2,22 @@
 
 from typing import Any
 
+from training.engine.loop.schedule import batch_number
 from training.launch.jobs import standing
-from training.loop.schedule import batch_number
-from training.run.inventory import Inventory
 from training.store.checkpoints import METRICS, parse_rows
+from training.store.run.inventory import Inventory
 
 
 def run_status(run: Inventory) -> dict[str, Any]:
     spec, head = run.spec, run.chain.head
-    way, job = spec.trajectory, spec.job
+    trajectory, job = spec.trajectory, spec.job
     state, message = _state(run)
-    status = {"run": spec.name, "state": state, "step": way.start, "steps": way.steps}
+    status = {"run": spec.name, "state": state, "step": trajectory.start, "steps": trajectory.steps}
     status |= {"job_id": job.submission.get("job_id"), "loss": None, "eta_seconds": None, "message": message}
     losses = {} if state == "diverged" else run.validation_losses  # a loss from before then is not its result
     status |= {"validation_loss": losses[max(losses)] if losses else None, "tokens_per_second": None}
-    if committed := head and (head if state == "finished" or head.diverged else way.resume_checkpoint()):
-        parent = link.parent if (link := committed.link) else None
-        rows = parse_rows(METRICS, committed.table(METRICS, parent.step if parent else 0) or b"")
+    if committed := head and (head if state == "finished" or head.diverged else trajectory.resume_checkpoint()):
+        rows = parse_rows(METRICS, committed.table(METRICS, committed.parent_step) or b"")
         status |= {"step": committed.step, "loss": float(rows[-1]["loss"]) if rows else None}
     if state == "running" and (attempts := job.attempts()) and (progress := attempts[-1].note("progress")):
         status |= {key: progress[key] for key in ("step", "loss", "eta_seconds", "tokens_per_second")}

@@ -11,9 +11,11 @@ from pydantic import Field, ValidationInfo, field_validator, model_validator
 from pydantic.json_schema import SkipJsonSchema
 
 from training.settings.base import Count, Name, NonNegative, Section, Share
+from training.settings.samples import PREFERENCE_PAIR, SEQUENCE, SampleKind
 
 Format = Literal["auto", "text", "jsonl", "json", "csv", "tsv", "parquet", "arrow", "megatron", "tokens", "python"]
 Batching = Literal["packing", "padding", "whole"]
+_USES = ("mixture", "validation", "test")  # the settings that name sources
 
 
 class TokenizerTraining(Section):
@@ -21,7 +23,6 @@ class TokenizerTraining(Section):
 
     vocab_size: Annotated[Count, Field(ge=257)] = 4096
     """Size of the vocabulary, including the 256 bytes and the end-of-text token."""
-
     sample_bytes: Count = 100_000_000
     """About how much text to learn from, spread over all training files."""
 
@@ -31,10 +32,8 @@ class Tokenizer(Section):
 
     pretrained: str | None = None
     """A Hub name or a folder."""
-
     revision: str | None = None
     """Branch, tag or commit of a Hub tokenizer."""
-
     train: TokenizerTraining | None = None
     """Train a new tokenizer."""
 
@@ -52,71 +51,49 @@ class Source(Section):
 
     path: str | list[str] | None = None
     """A file, folder or glob, or a list of them; for Megatron data the prefix. With `dataset`: within the data set."""
-
     dataset: str | None = None
     """Name of a data set on the Hub."""
-
     revision: str | None = None
     """Branch, tag or commit of `dataset`."""
-
     split: str | None = None
     """Of a data set or folder that has splits; `all` takes every file. Default: `train`, or what the source is for."""
-
     # Filled in by `Data`.
     role: SkipJsonSchema[Literal["train", "validation", "test"]] = "train"
     """What the source is for."""
-
     format: Format = "auto"
     """`auto` goes by each file's extension. `python` is Python's own documentation and needs no path."""
-
     text: str = "text"
     """The field that holds a document. It may be nested: `instances[0].output`."""
-
     prompt: str | None = None
     """Template for the part of an example that carries no loss, such as `Q: {question}`."""
-
     completion: str | None = None
     """Template for the part of an example that is learned, such as ` {answer}`."""
-
     chosen: str | None = None
     """For preference pairs: template for the better answer to `prompt`. The field may hold a list of messages."""
-
     rejected: str | None = None
     """For preference pairs: template for the worse answer."""
-
     messages: str | None = None
     """The field that holds a conversation: a list of `{role, content}`. The assistant's turns are learned."""
-
     chat_template: str | None = None
     """A Jinja chat template for `messages`, in place of the tokenizer's."""
-
     tools: str = "tools"
     """The field that holds a conversation's tools, if a record has any."""
-
     split_turns: bool | None = None
     """Where the chat template drops reasoning, each assistant turn is an example with its own. `false` drops it."""
-
     dtype: Literal["uint8", "uint16", "uint32", "int32", "int64"] | None = None
     """With `format: tokens`: the type of the ids in a file that does not say."""
-
     separator: Annotated[str, Field(min_length=1, max_length=1000)] | Literal[False] | None = None
     """What stands between the documents of plain text. Default: `<|endoftext|>`. With `false`, that is text too."""
-
     document: Literal["file", "paragraph", "line"] = "file"
     """What one document is in plain text. Paragraphs are separated by blank lines."""
-
     delimiter: Annotated[str, Field(min_length=1, max_length=1)] | None = None
     """The column separator, if it is not a comma, semicolon or tab."""
-
     encoding: str = "utf-8"
     """Encoding of text, JSON and CSV files."""
-
     skip_bad_records: bool = False
     """Skip and count records that cannot be read, instead of stopping at the first."""
-
     as_is: bool = False
     """Train on it although it looks mistaken: messages that are written as text, or rows of ids that never end."""
-
     max_document_bytes: Count = 32_000_000
     """A larger record is a bad record. A long novel has 3 MB."""
 
@@ -163,11 +140,8 @@ class Source(Section):
             raise ValueError("`prompt` and `completion` go together")
         if (self.text != "text") + (self.prompt is not None) + (self.messages is not None) > 1:
             raise ValueError("give only one of `text`, `prompt` with `completion`, and `messages`")
-        for key, is_set in {
-            "chat_template": self.chat_template,
-            "tools": self.tools != "tools",
-            "split_turns": self.split_turns,
-        }.items():
+        given = {"chat_template": self.chat_template, "tools": self.tools != "tools", "split_turns": self.split_turns}
+        for key, is_set in given.items():
             if is_set and not self.supervised:
                 raise ValueError(f"`{key}` needs `messages`")
         if self.dtype and self.format != "tokens":
@@ -211,39 +185,28 @@ class Data(Section):
 
     sequence_length: Count = 256
     """Input tokens per sample."""
-
     batching: Literal["auto"] | Batching = "auto"
     """`packing` cuts the stream of documents into samples; `padding` makes a sample of each; `whole` fills a sample
     with whole, isolated ones. `auto`: `packing` for plain text, `whole` for examples, and `padding` for pairs."""
-
     max_too_long: Share = 0.05
     """Examples that do not fit into a sample are left out. A source with a larger share of them is refused."""
-
     isolate_documents: bool = False
     """With packing, stop attention and restart positions at document borders."""
-
     sources: Annotated[dict[Name, Source], Field(min_length=1)]
     """The sources, by name."""
-
     mixture: dict[str, NonNegative] | list[str] = Field(default=[])
     """Weights of the training sources, as shares of samples; a list, to share by size; or Megatron's
     `"WEIGHT PREFIX WEIGHT PREFIX"`. Default: every source that is not named in `validation` or `test`."""
-
     holdout: Share = 0
     """Share of each training source's documents, chosen by their hash, that is validated on and never trained on."""
-
     validation: list[str] = Field(default=[])
     """Sources to validate on, each reported apart; or Megatron prefixes in one string."""
-
     test: list[str] = Field(default=[])
     """Sources to evaluate the final model on; or Megatron prefixes in one string."""
-
     skip_steps: list[Count | tuple[Count, Count]] = Field(default=[])
     """Batches to leave out, singly or as `[first, last]`, numbered as the steps of the run without skips."""
-
     piece_bytes: Count = 256_000_000
     """Bytes of input per tokenization piece. It does not change the tokens."""
-
     # Filled in from a Megatron string, and kept so that the check can warn.
     repeated_prefixes: SkipJsonSchema[list[str]] = Field(default=[])
     """Megatron prefixes that `mixture` lists more than once."""
@@ -254,7 +217,7 @@ class Data(Section):
         if not isinstance(values, dict) or not isinstance(values.get("sources", {}), dict):
             return values
         values = {**values, "sources": dict(values.get("sources", {}))}
-        for key in ("mixture", "validation", "test"):
+        for key in _USES:
             if isinstance(values.get(key), str):
                 _expand_string(values, key)
             elif values.get(key) is None:
@@ -263,18 +226,14 @@ class Data(Section):
             evaluated = values["validation"] + values["test"]
             values["mixture"] = [str(name) for name in values["sources"] if name not in evaluated]
         for name, source in values["sources"].items():
-            uses = (
-                key
-                for key in ("mixture", "validation", "test")
-                if isinstance(values[key], list | dict) and name in values[key]
-            )
+            uses = (key for key in _USES if isinstance(values[key], list | dict) and name in values[key])
             if isinstance(source, dict):
                 values["sources"][name] = source | {"role": next(uses, "mixture").replace("mixture", "train")}
         return values
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
-        for key in ("mixture", "validation", "test"):
+        for key in _USES:
             for name, times in Counter(list(getattr(self, key))).items():
                 if name not in self.sources:
                     raise ValueError(f"`{key}` names {name!r}, but the sources are: {', '.join(self.sources)}")
@@ -295,6 +254,10 @@ class Data(Section):
     @property
     def has_pairs(self) -> bool:
         return any(self.sources[name].chosen for name in (*self.training_sources(), *self.validation, *self.test))
+
+    @property
+    def sample(self) -> SampleKind:
+        return PREFERENCE_PAIR if self.has_pairs else SEQUENCE
 
     @property
     def isolates(self) -> bool:

@@ -133,10 +133,10 @@ def read_document(path: Path, extended_by: tuple[Path, ...] = ()) -> Document:
     found = next((file for file in (path.parent / parent, Path(parent)) if file.is_file()), None)
     if found is None:
         raise UserError(f"{where}: there is no file {parent}")
-    chain = (*extended_by, path.resolve())
-    if found.resolve() in chain:
+    children = (*extended_by, path.resolve())
+    if found.resolve() in children:
         raise UserError(f"{where}: {parent} extends itself")
-    merged = read_document(found, chain)
+    merged = read_document(found, children)
     merged.merge(document)
     return merged
 

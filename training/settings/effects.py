@@ -9,7 +9,6 @@ from training.settings.overrides import COMMAND_LINE, Written, written_values
 from training.settings.run import Settings
 
 _MAX_WARNINGS = 5
-_LIMITS = (("train", "steps"), ("train", "epochs"), ("train", "tokens"))
 # For a setting that chooses a method: each method's own settings.
 _METHODS = {
     ("schedule", "name"): {
@@ -36,7 +35,6 @@ class Effects:
         self._shared = [own, typed]
         # By an override's place, key and value: why it has had no effect so far. None once it has had one.
         self._reasons: dict[tuple[str, Key, str], str | None] = {}
-        self._warnings: dict[str, None] = {}
 
     def see(self, overrides: list[Document], merged: Document, settings: Settings) -> None:
         """`overrides` are those of one run and of its place in the sweep, and the other two what came of them."""
@@ -50,38 +48,19 @@ class Effects:
                     # A file may hold a default that its own runs replace, and the command line may replace anything.
                     is_meant = depth == 1 and winner.startswith((self._file, COMMAND_LINE))
                     reason = None if is_meant else f"{winner} replaces it"
-                elif key in _LIMITS and written.value and not any(key in earlier for earlier in layers[:depth]):
-                    reason = self._other_limit(key, layers[:depth], layer, settings)
                 else:  # a file may hold the settings of a method that the command line or another file will choose
                     reason = _other_method(key, layer, settings) if depth > 1 else None
                 self._reasons[identity] = reason
 
     def report(self) -> None:
+        warnings = []
         for (place, key, _), reason in self._reasons.items():
-            if reason and place == COMMAND_LINE:
-                raise UserError(f"{place}: {'.'.join(key)}: has no effect, because {reason}")
             if reason:
-                self._warnings[f"{place}: {'.'.join(key)}: has no effect, because {reason}"] = None
-        for warning in list(self._warnings)[:_MAX_WARNINGS]:
+                warnings.append(f"{place}: {'.'.join(key)}: has no effect, because {reason}")
+                if place == COMMAND_LINE:
+                    raise UserError(warnings[-1])
+        for warning in list(dict.fromkeys(warnings))[:_MAX_WARNINGS]:
             notify(f"warning: {warning}")
-
-    def _other_limit(self, key: Key, earlier: list[Layer], layer: Layer, settings: Settings) -> str | None:
-        """A new kind of length does not replace the one that was there: the first one reached ends the run."""
-        train = settings.train
-        inherited = {other: each for found in earlier for other, each in found.items() if other in _LIMITS}
-        for other, written in inherited.items():
-            if other in layer or not getattr(train, other[1]):
-                continue
-            limit, way_out = f"{'.'.join(other)} ({written.place})", "set that to null"
-            if train.epochs or settings.origin or settings.needs_counts:  # the steps are not known yet
-                if key != ("train", "steps"):
-                    warning = f"{'.'.join(key)}: {limit} may end the run first; to lift that limit, {way_out}"
-                    self._warnings[f"{layer[key].place}: {warning}"] = None
-                continue
-            alone = settings.model_copy(update={"train": train.model_copy(update={other[1]: None})})
-            if settings.last_step(0, None) < alone.last_step(0, None):
-                return f"{limit} ends the run first; {way_out}"
-        return None
 
 
 def _winner(key: Key, written: Written, later: list[Layer], merged: Document) -> str | None:

@@ -23,6 +23,7 @@ from training.settings.validation import validate
 
 DEFAULT_FILE = Path("config.yaml")
 SITE_DEFAULTS = Path("profiles/slurm/site.yaml")
+RESULTS = Path("results")
 MAX_RUNS = 1000
 _SHARED_BY_ALL_RUNS = ("name", "store")
 
@@ -36,7 +37,7 @@ class Experiment:
 
     @property
     def results(self) -> Path:
-        return Path("results", self.name)
+        return RESULTS / self.name
 
 
 def load_experiment(
@@ -66,7 +67,7 @@ def load_experiment(
         for point in itertools.product(*(axis.choices for axis in axes)):
             run = documents[base].copy()
             for axis, choice in zip(axes, point, strict=True):
-                axis.apply(choice, run)
+                run.override(choice.overrides, whole=not axis.has_groups)
             if parent:
                 run.values["from"]["run"] = run_name(parent, axes, point)
             name = run_name(base, axes, point)
@@ -153,10 +154,9 @@ def _parents_first(listed: dict[str, Document]) -> list[str]:
         if parent is not None and parent not in listed:
             where = listed[name].place(("from",))
             raise UserError(f"{where}: from.run: there is no run {parent}; there are {', '.join(listed)}")
+    graph = {name: [parent] if parent else [] for name, parent in parents.items()}
     try:
-        return list(
-            TopologicalSorter({name: [parent] if parent else [] for name, parent in parents.items()}).static_order()
-        )
+        return list(TopologicalSorter(graph).static_order())
     except CycleError as error:
         circle = error.args[1]
         raise UserError(f"{listed[circle[0]].place(('from',))}: from: a circle: {' -> '.join(circle)}") from None

@@ -8,7 +8,6 @@ Key = tuple[str, ...]
 
 FORMULA = "$formula"
 LENGTHS = ("steps", "epochs", "tokens", "tokens_per_parameter", "flops")
-_LENGTHS_BY_SIZE = ("tokens_per_parameter", "flops")
 _SECTIONS_OF_ENTRIES = (("runs",), ("sweep",), ("data", "sources"), ("monitor", "probes"))
 # An override that switches between these alternatives replaces the section.
 _EXCLUSIVE: dict[Key, Key] = {("tokenizer",): ("pretrained", "train"), ("model",): ("pretrained", "architecture")}
@@ -63,7 +62,4 @@ def give_way(earlier: dict[str, Any], later: dict[str, Any], section: Key) -> No
 def _rivals(section: Key, name: str) -> Key:
     if section == ("schedule",):
         return next((pair for pair in ALTERNATIVES if name in pair), ())
-    if section == ("train",) and name in LENGTHS:
-        # Steps, epochs and tokens are limits that add to each other, and released files count on that.
-        return LENGTHS if name in _LENGTHS_BY_SIZE else _LENGTHS_BY_SIZE
-    return ()
+    return LENGTHS if section == ("train",) and name in LENGTHS else ()

@@ -75,10 +75,9 @@ class Optimizer(Section):
             raise ValueError(f"`settings` is for your own optimizer class; {self.name} has keys of its own")
         if self.name != "muon" and self.momentum != type(self).model_fields["momentum"].default:
             raise ValueError("`momentum` needs `name: muon`; AdamW has `betas`")
-        if self.name != "anyprecision":
-            for key in ("kahan", "momentum_dtype", "variance_dtype", "compensation_dtype"):
-                if getattr(self, key) != type(self).model_fields[key].default:
-                    raise ValueError(f"`{key}` needs `name: anyprecision`")
+        for key in ("kahan", "momentum_dtype", "variance_dtype", "compensation_dtype"):
+            if self.name != "anyprecision" and getattr(self, key) != type(self).model_fields[key].default:
+                raise ValueError(f"`{key}` needs `name: anyprecision`")
         return self
 
     def user_file(self) -> str | None:

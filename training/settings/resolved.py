@@ -10,6 +10,7 @@ from training.settings.model import Model, Peft
 from training.settings.objective import Objective
 from training.settings.optimizer import Optimizer
 from training.settings.run import Settings
+from training.settings.samples import PREFERENCE_PAIR, SEQUENCE, SampleKind
 from training.settings.train import CpuKernels, Determinism, Precision, Train, determinism_of
 
 
@@ -64,12 +65,11 @@ class EngineSpec(BaseModel):
         sources = map(settings.data.sources.__getitem__, settings.data.training_sources())
         taught = [source for source in sources if source.supervised]
         given = settings.tokenizer
+        is_own = given and (given.train or given.pretrained not in (None, settings.model.pretrained))
         return cls(
             taught=taught,
             own_templates=[source.chat_template for source in taught if source.chat_template],
-            has_own_tokenizer=bool(
-                given and (given.train or given.pretrained not in (None, settings.model.pretrained))
-            ),
+            has_own_tokenizer=bool(is_own),
             model=settings.model,
             peft=settings.peft,
             train=settings.train,
@@ -89,6 +89,10 @@ class EngineSpec(BaseModel):
     @property
     def determinism(self) -> Determinism:
         return determinism_of(self.model, self.train, self.optimizer)
+
+    @property
+    def sample(self) -> SampleKind:
+        return PREFERENCE_PAIR if self.has_pairs else SEQUENCE
 
     @property
     def is_chat_model(self) -> bool:

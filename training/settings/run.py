@@ -1,6 +1,5 @@
 """The settings of one run, and of the file that describes one or more of them."""
 
-import math
 from typing import Any, Literal, Self
 
 from pydantic import Field, model_validator
@@ -135,13 +134,9 @@ class Settings(Section):
             return [resources.nodes]
         rows = micro_batch_size if train.micro_batch_size == "auto" else train.micro_batch_size
         rows_per_node = rows * resources.ranks_per_node
-        allowed = range(resources.min_nodes, resources.nodes + 1)
         slices = train.batch_divisor * train.context_parallel
-        return [
-            nodes
-            for nodes in allowed
-            if slices % (nodes * rows_per_node) == 0 and nodes * resources.ranks_per_node % train.context_parallel == 0
-        ]
+        even = [n for n in range(resources.min_nodes, resources.nodes + 1) if slices % (n * rows_per_node) == 0]
+        return [nodes for nodes in even if nodes * resources.ranks_per_node % train.context_parallel == 0]
 
     @property
     def validates(self) -> bool:
@@ -156,21 +151,6 @@ class Settings(Section):
         """Whether the length or the schedule follows from what the check counts."""
         train = self.train
         return bool(train.epochs or train.tokens_per_parameter or train.flops) or self.schedule.name == "epoch_decay"
-
-    def last_step(self, start: int, steps_per_epoch: int | None, model: dict[str, int] | None = None) -> int:
-        """The first limit reached. All but `steps` count from `start`, the step taken over from another run."""
-        train, limits, budgets = self.train, [self.train.steps], [self.train.tokens or 0.0]
-        if model and train.tokens_per_parameter:
-            budgets.append(train.tokens_per_parameter * model["parameters"])
-        if model and train.flops:
-            budgets.append(train.flops / model["flops_per_token"] / (1 + self.data.has_pairs))
-        for tokens in filter(None, budgets):
-            limits.append(train.step_after(start, math.ceil(tokens / self.data.sequence_length)))
-        if train.epochs and steps_per_epoch and train.batch_changes:
-            limits.append(train.step_after(start, round(train.epochs * steps_per_epoch * train.first_batch_size)))
-        elif train.epochs and steps_per_epoch:
-            limits.append(start + max(1, round(train.epochs * steps_per_epoch)))
-        return min(filter(None, limits))
 
     def as_written(self) -> dict[str, Any]:
         """For results and services, which get passed on. So it lacks accounts, the site's names, and any shell line."""

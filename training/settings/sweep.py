@@ -27,9 +27,6 @@ class Axis:
     choices: list[Choice]
     has_groups: bool
 
-    def apply(self, choice: Choice, run: Document) -> None:
-        run.override(choice.overrides, whole=not self.has_groups)
-
     @property
     def leading_keys(self) -> list[str]:
         """What the report shows the loss against: the first setting that tells all groups apart, or else each one."""

@@ -132,28 +132,6 @@ class Train(Section):
         ramp = sorted((self.batch_ramp or {}).items())
         return tuple(later for earlier, later in pairwise(ramp) if later[1] != earlier[1])
 
-    def batch_size_at(self, step: int) -> int:
-        return next((size for done, size in reversed(self.batch_changes) if done < step), self.first_batch_size)
-
-    def sequences_between(self, after: int, last: int) -> int:
-        """In the steps from `after` + 1 to `last`."""
-        borders = [after, *(done for done, _ in self.batch_changes if after < done < last), last]
-        return sum((end - begin) * self.batch_size_at(end) for begin, end in pairwise(borders))
-
-    def step_after(self, start: int, sequences: int) -> int:
-        """The first step by which this many sequences have been trained on since step `start`."""
-        for done, _ in self.batch_changes:
-            if done > start and (taken := self.sequences_between(start, done)) < sequences:
-                start, sequences = done, sequences - taken
-        return start + max(1, -(-sequences // self.batch_size_at(start + 1)))
-
-
-def as_released(train: dict[str, Any]) -> dict[str, Any]:
-    """The section's identity as it stands in the fingerprints of store formats 1 and 2, which had other defaults."""
-    defaults = {"cpu_kernels": ("auto", "standard"), "sum_group": ("auto", 1)}
-    kept = {key: value for key, value in train.items() if value not in defaults.get(key, ())}
-    return kept | ({"determinism": "repeatable"} if train["determinism"] == "auto" else {})
-
 
 def obstacle_to_exact(model: Model, optimizer: Optimizer) -> tuple[Determinism, str] | None:
     """The level that `auto` comes to instead, and why."""

@@ -29,6 +29,7 @@ class Attempt:
 
     @property
     def fenced(self) -> bool:
+        """Whether it has been shut out, and can commit nothing any more."""
         return not self.staging.is_dir()
 
     def fence(self) -> None:
@@ -46,11 +47,8 @@ class Attempt:
         for leftover in self.folder.glob(f"{ASIDE_PREFIX}*"):
             shutil.rmtree(leftover, ignore_errors=True)
 
-    def reserve_room(self) -> None:
-        (self.folder / "reserve").write_bytes(os.urandom(RESERVE_BYTES))  # zeros might be compressed away
-
     def release_room(self) -> None:
-        """So that even a full disk takes the notes that say so."""
+        """Frees the room that was set aside at its start, so that even a full disk takes the notes that say so."""
         (self.folder / "reserve").unlink(missing_ok=True)
 
     def log(self, rank: int = 0) -> Path:
@@ -107,9 +105,8 @@ class Job:
         return self.folder / "failure.txt"
 
     def attempts(self) -> list[Attempt]:
-        return [
-            Attempt(self.folder / "attempts" / name) for name in names_in(self.folder / "attempts") if name.isdigit()
-        ]
+        folder = self.folder / "attempts"
+        return [Attempt(folder / name) for name in names_in(folder) if name.isdigit()]
 
     def begin_attempt(self, job_id: str, ranks: int, step: int) -> Attempt:
         """`step` is the one that it is going to resume from."""
@@ -120,7 +117,7 @@ class Job:
         attempt = Attempt(self.folder / "attempts" / f"{number:05d}")
         attempt.folder.mkdir(parents=True)
         attempt.staging.mkdir()
-        attempt.reserve_room()
+        (attempt.folder / "reserve").write_bytes(os.urandom(RESERVE_BYTES))  # zeros might be compressed away
         token = self.submission.get("token")
         attempt.write_note("start", job_id=job_id, ranks=ranks, step=step, started=time.time(), token=token)
         return attempt

@@ -10,9 +10,8 @@ from training.store.files import read_checked_json, write_json
 def read_backends(lineage: Path, device_type: str) -> dict[str, Any] | None:
     if stored := read_checked_json(_file(lineage, device_type)):
         return stored
-    attempts = sorted(
-        map(Attempt, lineage.glob("jobs/*/attempts/*")), key=lambda each: each.note("start").get("started", 0)
-    )
+    attempts = [Attempt(folder) for folder in lineage.glob("jobs/*/attempts/*")]
+    attempts.sort(key=lambda attempt: attempt.note("start").get("started", 0))
     setups = [setup for attempt in attempts if (setup := attempt.note("setup"))]
     # Format 1 has one file, for whichever kind of device came first.
     came_first = setups[0]["hardware"]["device"] if setups else device_type

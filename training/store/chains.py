@@ -1,4 +1,4 @@
-"""A checkpoint with all its parents. Their metrics, in order, hold each step once."""
+"""A chain is a checkpoint, its parent, and so on back to the first. Their metrics, in order, hold each step once."""
 
 from collections.abc import Callable, Iterator
 from functools import cached_property
@@ -15,9 +15,6 @@ class Stretch(NamedTuple):
 
     def table(self, name: str) -> bytes | None:
         return self.checkpoint.table(name, self.after)
-
-    def rows(self, table: str) -> list[Row]:
-        return parse_rows(table, self.table(table) or b"")
 
 
 class Chain:
@@ -58,7 +55,8 @@ class Chain:
 
     def rows(self, table: str, after: int = 0) -> Iterator[Row]:
         """Lost tables are passed over. `run.inventory` names them."""
-        return (row for stretch in self.stretches(after) for row in stretch.rows(table) if int(row["step"]) > after)
+        contents = (stretch.table(table) or b"" for stretch in self.stretches(after))
+        return (row for content in contents for row in parse_rows(table, content) if int(row["step"]) > after)
 
     def parting_step(self, other: "Chain") -> int | None:
         """The first step at which the two are seen to have other bits."""
@@ -67,11 +65,8 @@ class Chain:
             return None
         after = max((checkpoint.step for checkpoint in common), default=0)
         mine = {row["step"]: outcome_of(row) for row in self.rows(METRICS, after)}
-        steps = [
-            int(row["step"])
-            for row in other.rows(METRICS, after)
-            if mine.get(row["step"], outcome_of(row)) != outcome_of(row)
-        ]
+        theirs = ((row["step"], outcome_of(row)) for row in other.rows(METRICS, after))
+        steps = [int(step) for step, outcome in theirs if mine.get(step, outcome) != outcome]
         steps += [step for step, each in self.own.items() if step > after and other.own.get(step, each) != each]
         return min(steps, default=None)
 

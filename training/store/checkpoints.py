@@ -13,10 +13,10 @@ from functools import cached_property, lru_cache
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
-from pydantic import BaseModel, ValidationError
+from pydantic import BaseModel
 
 from training.errors import UserError
-from training.store.files import file_checksum, names_in, read_checked_json, remove
+from training.store.files import file_checksum, names_in, read_checked, remove
 
 Part = Literal["weights", "optimizer"]
 PARTS: tuple[Part, ...] = ("weights", "optimizer")
@@ -67,7 +67,7 @@ class Record(BaseModel, frozen=True):
 
 
 class Link(NamedTuple):
-    """As much of a record as a walk along a chain needs."""
+    """The part of a record that is needed to walk from a checkpoint through its parents."""
 
     parent: "Checkpoint | None"
     diverged: bool
@@ -107,6 +107,11 @@ class Checkpoint:
     @property
     def diverged(self) -> bool:
         return bool((link := self.link) and link.diverged)
+
+    @property
+    def parent_step(self) -> int:
+        """0 if it has no parent, or if its record is lost."""
+        return link.parent.step if (link := self.link) and link.parent else 0
 
     def occupies(self, part: Part) -> bool:
         """Whether the part takes up room, whole or not."""
@@ -187,10 +192,7 @@ class DamagedCheckpoint(UserError):
 
 @lru_cache(maxsize=64)  # a record lists each rank's files, so thousands would fill the memory
 def _read_record(checkpoint: Checkpoint, _stamp: object) -> Record | None:
-    try:
-        return Record.model_validate(read_checked_json(checkpoint.folder / "record.json"))
-    except ValidationError:
-        return None
+    return read_checked(Record, checkpoint.folder / "record.json")
 
 
 @lru_cache(maxsize=100_000)
@@ -209,6 +211,10 @@ def parse_rows(table: str, content: bytes) -> list[Row]:
     """The whole lines of a table, which a trainer may be appending to. Format 1 has no header."""
     text = content[: content.rfind(b"\n") + 1].decode(errors="replace")
     return list(csv.DictReader(io.StringIO(text), None if text.startswith("step,") else COLUMNS[table]))
+
+
+def read_rows(folder: Path, table: str) -> list[Row]:
+    return parse_rows(table, (folder / table).read_bytes()) if (folder / table).exists() else []
 
 
 def format_rows(columns: Sequence[str], rows: Iterable[Mapping[str, Any]], *, header: bool = True) -> str:

@@ -7,13 +7,13 @@ from typing import Any
 from training.fingerprint import fingerprint
 from training.store.attempts import Attempt
 from training.store.chains import outcome_of
-from training.store.checkpoints import COLUMNS, METRICS, PARTS, Checkpoint, Record, Row, format_table, parse_rows
+from training.store.checkpoints import COLUMNS, METRICS, PARTS, Checkpoint, Record, Row, format_table, read_rows
 from training.store.files import file_checksum, flush, read_checked_json, remove, write_checked_json, write_text
 from training.store.trajectory import Trajectory
 
 
 def commit(
-    way: Trajectory,
+    trajectory: Trajectory,
     attempt: Attempt,
     draft: Path,
     record: Record,
@@ -21,14 +21,11 @@ def commit(
     evaluations: dict[str, dict[str, Any]] | None = None,
 ) -> Checkpoint:
     """Every rename here starts in the attempt's staging folder, so none succeeds once the attempt is fenced."""
-    head = way.head()
-    checkpoint = _place(way, record, _draft_rows(draft, METRICS))
+    head = trajectory.head()
+    checkpoint = _place(trajectory, record, read_rows(draft, METRICS))
     tables = {name: file_checksum(draft / name) for name in COLUMNS if (draft / name).exists()}
-    links = {
-        "previous": parent and checkpoint.reference(parent.folder),
-        "attempt": checkpoint.reference(attempt.folder),
-    }
-    record = record.model_copy(update=links | {"tables": tables})
+    previous, writer = parent and checkpoint.reference(parent.folder), checkpoint.reference(attempt.folder)
+    record = record.model_copy(update={"previous": previous, "attempt": writer, "tables": tables})
     for key, evaluation in (evaluations or {}).items():
         if read_checked_json(checkpoint.result(key)) is None:
             write_checked_json(checkpoint.result(key), evaluation, attempt.staging)
@@ -41,26 +38,28 @@ def commit(
     except OSError:
         if attempt.fenced or not checkpoint.folder.exists():
             raise
-        _complete(way, checkpoint, draft, record, parent)
+        _complete(trajectory, checkpoint, draft, record, parent)
     flush(checkpoint.folder.parent)
-    way.move_ref(head, checkpoint, attempt.staging)
+    trajectory.move_ref(head, checkpoint, attempt.staging)
     return checkpoint
 
 
-def _place(way: Trajectory, record: Record, metrics: list[Row]) -> Checkpoint:
+def _place(trajectory: Trajectory, record: Record, metrics: list[Row]) -> Checkpoint:
     """The last step's outcome counts too, since a step at a rate of 0 changes only the optimizer."""
-    format_1 = way.format_1_place(record.step)
+    format_1 = trajectory.format_1_place(record.step)
     if (stored := format_1.record) and stored.tensors == record.tensors:
         return format_1
-    return way.place(record.step, fingerprint(record.tensors, [outcome_of(row) for row in metrics[-1:]])[:12])
+    return trajectory.place(record.step, fingerprint(record.tensors, [outcome_of(row) for row in metrics[-1:]])[:12])
 
 
-def _complete(way: Trajectory, checkpoint: Checkpoint, draft: Path, record: Record, parent: Checkpoint | None) -> None:
+def _complete(
+    trajectory: Trajectory, checkpoint: Checkpoint, draft: Path, record: Record, parent: Checkpoint | None
+) -> None:
     """These bits were committed before. Adds only what the checkpoint lacks, since the rest may be being read."""
     parts = tuple(part for part in PARTS if (draft / part).exists() and not checkpoint.has(part))
     tables = list(record.tables or ())
     if stored := checkpoint.record:
-        checksums = _redo_lost_tables(way, checkpoint, draft, parent)
+        checksums = _redo_lost_tables(trajectory, checkpoint, draft, parent)
         files = {name: checksum for name, checksum in stored.files.items() if not name.startswith(parts)}
         files |= {name: checksum for name, checksum in record.files.items() if name.startswith(parts)}
         record = stored.model_copy(update={"files": files, "tables": stored.tables and stored.tables | checksums})
@@ -75,20 +74,15 @@ def _complete(way: Trajectory, checkpoint: Checkpoint, draft: Path, record: Reco
 
 
 def _redo_lost_tables(
-    way: Trajectory, checkpoint: Checkpoint, draft: Path, parent: Checkpoint | None
+    trajectory: Trajectory, checkpoint: Checkpoint, draft: Path, parent: Checkpoint | None
 ) -> dict[str, int]:
-    """This attempt may have saved at other steps than the first, so the rows are gathered from its own chain."""
-    link, checksums = checkpoint.link, {}
-    after = link.parent.step if link and link.parent else 0
+    """This attempt may have saved at other steps than the first, so rows are gathered from its own checkpoints."""
+    after, checksums = checkpoint.parent_step, {}
     for name in COLUMNS:
         if checkpoint.table(name, after) is None:
-            own = [row for row in _draft_rows(draft, name) if int(row["step"]) > after]
-            rows = [*way.chain_of(parent).rows(name, after), *own]
+            own = [row for row in read_rows(draft, name) if int(row["step"]) > after]
+            rows = [*trajectory.chain_of(parent).rows(name, after), *own]
             if len(rows) == checkpoint.step - after if name == METRICS else rows:
                 write_text(draft / name, text := format_table(name, rows))
                 checksums[name] = zlib.crc32(text.encode())
     return checksums
-
-
-def _draft_rows(draft: Path, table: str) -> list[Row]:
-    return parse_rows(table, (draft / table).read_bytes()) if (draft / table).exists() else []

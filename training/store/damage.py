@@ -8,7 +8,7 @@ from training.store import own
 from training.store.checkpoints import COLUMNS, PARTS, Checkpoint, lineage_checkpoints
 from training.store.entries import damaged_files, discard_damaged_files
 from training.store.files import read_checked_json
-from training.store.format_1 import all_entries
+from training.store.migrations.format_1 import all_entries
 from training.store.store import Store
 
 REMADE = "It is made again when an experiment needs it."
@@ -45,10 +45,9 @@ def find_damage(store: Store, *, deep: bool) -> Iterator[Damage]:
 
 
 def _damaged_files(checkpoint: Checkpoint, *, deep: bool) -> list[str]:
-    if (link := checkpoint.link) is None:
+    if checkpoint.link is None:
         return ["record.json"]
-    after = link.parent.step if link.parent else 0
-    files = [name for name in COLUMNS if checkpoint.table(name, after) is None]
+    files = [name for name in COLUMNS if checkpoint.table(name, checkpoint.parent_step) is None]
     for part in filter(checkpoint.occupies, PARTS):
         found = checkpoint.damaged_files((part,)) if deep else checkpoint.missing_files(part)
         if found and checkpoint.occupies(part):  # else it was pruned meanwhile

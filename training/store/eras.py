@@ -22,11 +22,12 @@ class Segment(NamedTuple):
 
 
 class Era(NamedTuple):
-    """Steps during which no formula, skip or batch size begins. Runs with an era in common are the same run in it."""
+    """The steps between two changes of the rate's formula, the skipped batches or the batch size."""
 
     first: int
     last: int
     digest: str
+    """Runs with the same digest are the same run in these steps."""
 
 
 @lru_cache(maxsize=10_000)

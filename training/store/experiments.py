@@ -4,10 +4,10 @@ import os
 import uuid
 from pathlib import Path
 
-from pydantic import BaseModel, ValidationError
+from pydantic import BaseModel
 
 from training.fingerprint import fingerprint
-from training.store.files import DamagedFile, read_checked_json, write_checked_json, write_json
+from training.store.files import DamagedFile, read_checked, read_checked_json, write_checked_json, write_json
 from training.store.own import registrations
 from training.store.store import Store
 
@@ -30,10 +30,9 @@ class Registration(BaseModel, frozen=True):
 
     @classmethod
     def read(cls, file: Path) -> "Registration":
-        try:
-            return cls.model_validate(read_checked_json(file))
-        except ValidationError:
-            raise DamagedFile(file) from None
+        if (found := read_checked(cls, file)) is None:
+            raise DamagedFile(file)
+        return found
 
     @property
     def is_gone(self) -> bool:
@@ -79,9 +78,9 @@ class Membership:
 
     def _is_own_of_format_1(self, file: Path) -> bool:
         found = _read_if_sound(file)
-        return bool(
-            found and not found.id and (found.results == self._results or file.stem == fingerprint(self._place))
-        )
+        if found is None or found.id:
+            return False
+        return found.results == self._results or file.stem == fingerprint(self._place)
 
 
 def registration_files(store: Store) -> list[Path]:
@@ -90,8 +89,8 @@ def registration_files(store: Store) -> list[Path]:
 
 def _read_if_sound(file: Path) -> Registration | None:
     try:
-        return Registration.read(file)
-    except (DamagedFile, PermissionError):
+        return read_checked(Registration, file)
+    except PermissionError:
         return None
 
 

@@ -6,12 +6,15 @@ import shutil
 import uuid
 import zlib
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
+
+from pydantic import BaseModel, ValidationError
 
 from training.errors import UserError
 from training.fingerprint import fingerprint
 
 ASIDE_PREFIX = ".aside-"
+Content = TypeVar("Content", bound=BaseModel)
 
 
 class DamagedFile(UserError):
@@ -64,6 +67,14 @@ def read_checked_json(path: Path) -> dict[str, Any] | None:
         return None
     checksum = values.pop("checksum", None)
     return values if checksum is None or checksum == fingerprint(values) else None
+
+
+def read_checked(kind: type[Content], path: Path) -> Content | None:
+    """None if the file is missing or damaged, or holds something else than a `kind`."""
+    try:
+        return kind.model_validate(read_checked_json(path))
+    except ValidationError:
+        return None
 
 
 def file_checksum(path: Path) -> int | None:

@@ -1,4 +1,4 @@
-"""What can no longer be reached from any claim, pin or entry in use."""
+"""What is no longer needed by any entry in use, any pin, or any claim (a run's statement of what it wants kept)."""
 
 import time
 from collections.abc import Iterator
@@ -41,17 +41,18 @@ def find_garbage(store: Store, used: set[Path], claims: list[Claim], *, spare_in
 
 
 def _reach(claims: list[Claim], roots: list[Checkpoint]) -> set[Checkpoint]:
-    """All that lies on a claim's way or on one that a rollback has left, the roots, and their parents."""
+    """All that lies on a claim's trajectory or on one that a rollback has left, the roots, and their parents."""
     reached: set[Checkpoint] = set()
     for claim in claims:
         # Abandoned steps are never trained again, so those that have lost a file go once the note can stand for them.
         left = [
-            way
-            for way, note in claim.trajectory.abandoned()
-            if not way.note_file(note.detected_at).exists() or not way.chain().lost_stretches(after=note.back_to)
+            trajectory
+            for trajectory, note in claim.trajectory.abandoned()
+            if not trajectory.note_file(note.detected_at).exists()
+            or not trajectory.chain().lost_stretches(after=note.back_to)
         ]
-        for way in (claim.trajectory, *left):
-            reached.update(way.stored(), way.chain().checkpoints)
+        for trajectory in (claim.trajectory, *left):
+            reached.update(trajectory.stored(), trajectory.chain().checkpoints)
     for root in sorted(roots, key=lambda checkpoint: -checkpoint.step):
         if root not in reached:
             reached.update(Chain(root).checkpoints)
@@ -72,15 +73,14 @@ def _garbage_within(
     yield from (job for job in sorted(lineage.glob("jobs/*/")) if job not in jobs)
     yield from unwanted(staying, claims)
     exported = {claim.trajectory.name(step) for claim in claims for step in (claim.trajectory.steps, *claim.branches)}
-    exported |= {
-        _without_bits(Path(claim.trajectory.planned_name(step))) for claim in claims for step in claim.branches
-    }
-    exported |= {_without_bits(checkpoint.folder) for checkpoint in staying if checkpoint.pin.exists()}
+    planned = (claim.trajectory.planned_name(step) for claim in claims for step in claim.branches)
+    exported |= {_without_bits(name) for name in planned}
+    exported |= {_without_bits(checkpoint.folder.name) for checkpoint in staying if checkpoint.pin.exists()}
     gone = {checkpoint.results for checkpoint in doomed.values()}
     for export in sorted(lineage.glob("results/*/[!.]*/")):
-        if _without_bits(export.parent) not in exported and export.parent not in gone:
+        if _without_bits(export.parent.name) not in exported and export.parent not in gone:
             yield export
 
 
-def _without_bits(folder: Path) -> str:
-    return "-".join(folder.name.split("-")[:2])
+def _without_bits(name: str) -> str:
+    return "-".join(name.split("-")[:2])

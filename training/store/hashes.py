@@ -36,35 +36,35 @@ class Hashes:
         # Files beside the store are known by a relative name, and may move with it. Many folders may link to it.
         self._beside, self._beside_link = f"{store.root.resolve().parent}/", f"{store.root.parent}/"
         self._known: dict[str, list] = read_checked_json(self._file) or {}
+        self._fresh: dict[str, list] = {}
 
     def get(self, path: str, current: Stamp) -> str | None:
         # The first release took the folder with the link for the one beside the store.
-        known = self._known.get(path.removeprefix(self._beside)) or self._known.get(
-            path.removeprefix(self._beside_link)
-        )
-        *stamped, digest = known or [None]
+        name, earlier_name = path.removeprefix(self._beside), path.removeprefix(self._beside_link)
+        *stamped, digest = self._known.get(name) or self._known.get(earlier_name) or [None]
         return digest if tuple(stamped) == current else None
 
     def names_of(self, digests: Collection[str]) -> list[tuple[str, str]]:
         """Each of these contents with each path at which it has ever been seen."""
         return [(known[-1], path) for path, known in self._known.items() if known[-1] in digests]
 
-    def update(self, paths: Iterable[str]) -> None:
-        """Hashes the files that are not known as they are now. What is hashed survives an interruption."""
-        stale = [path for path in paths if self.get(path, stamp(path)) is None]
-        fresh, saved = {}, time.monotonic()
+    def update(self, paths: Iterable[str], *, save: bool) -> None:
+        """Hashes the files that are not known as they are now. With `save`, that survives an interruption."""
+        stale, saved = [path for path in paths if self.get(path, stamp(path)) is None], time.monotonic()
         with ThreadPoolExecutor(8) as pool:
             for path, known in zip(stale, pool.map(_hash, stale), strict=True):
-                fresh[path.removeprefix(self._beside)] = known
-                if time.monotonic() - saved > _SAVE_SECONDS:
-                    self._save(fresh)
+                name = path.removeprefix(self._beside)
+                self._fresh[name] = self._known[name] = known
+                if save and time.monotonic() - saved > _SAVE_SECONDS:
+                    self.save()
                     saved = time.monotonic()
-        self._save(fresh)
+        if save:
+            self.save()
 
-    def _save(self, fresh: dict[str, list]) -> None:
-        with FileLock(self._file.with_suffix(".lock")):
-            self._known = (read_checked_json(self._file) or {}) | fresh
-            write_json(self._file, self._known)
+    def save(self) -> None:
+        if self._fresh:
+            with FileLock(self._file.with_suffix(".lock")):
+                write_json(self._file, (read_checked_json(self._file) or {}) | self._fresh)
 
 
 def _hash(path: str) -> list:

@@ -1,4 +1,4 @@
-"""Which weights and optimizers stay. Each run files a claim in its lineage, and a part goes when no claim wants it."""
+"""Which weights and optimizers stay. Runs share checkpoints, so a part goes only when none of them wants it."""
 
 from collections.abc import Iterable
 from contextlib import suppress
@@ -25,6 +25,8 @@ class Retention(BaseModel, frozen=True):
 
 
 class Claim(BaseModel, frozen=True):
+    """A run's statement of which checkpoints it wants kept. Each run stores one in its lineage's `claims/`."""
+
     trajectory: Trajectory
     checkpoint: Retention
     branches: list[int] = []
@@ -37,8 +39,8 @@ class Claim(BaseModel, frozen=True):
     ranked_by_earlier: list[str] = []
     """The keys of the same results as earlier code made them."""
 
-    def on(self, way: Trajectory) -> "Claim":
-        return self if way is self.trajectory else self.model_copy(update={"trajectory": way})
+    def on(self, trajectory: Trajectory) -> "Claim":
+        return self if trajectory is self.trajectory else self.model_copy(update={"trajectory": trajectory})
 
     def current(self) -> "Claim":
         return self.on(self.trajectory.current())
@@ -53,12 +55,12 @@ class Claim(BaseModel, frozen=True):
 
     def wanted(self, on_its_way: list[Checkpoint]) -> set[Path]:
         """The folders of weights and optimizers that this run needs, given all checkpoints that may have any."""
-        way, keep = self.trajectory, self.checkpoint
+        trajectory, keep = self.trajectory, self.checkpoint
         kept = [checkpoint for checkpoint in on_its_way if checkpoint.has("weights")]
-        chain = set(takewhile(lambda each: each.step >= kept[0].step, way.chain().backwards())) if kept else set()
+        chain = set(takewhile(lambda each: each.step >= kept[0].step, trajectory.chain().backwards()) if kept else ())
         own = [checkpoint for checkpoint in kept if checkpoint in chain]
         resumable = [checkpoint for checkpoint in own if checkpoint.resumable]
-        final = [checkpoint for checkpoint in own if checkpoint.step == way.steps]
+        final = [checkpoint for checkpoint in own if checkpoint.step == trajectory.steps]
         whole = [each for each in resumable[-keep.keep_last :] if keep.final_optimizer or each not in final]
         whole += [each for each in resumable if keep.keep_every_steps and each.step % keep.keep_every_steps == 0]
         whole += [checkpoint for checkpoint in kept if checkpoint.step in self.branches]
@@ -83,14 +85,13 @@ class Claim(BaseModel, frozen=True):
         return resumable[max(safe - 1, 0) : safe + 1]
 
     def _best(self, checkpoints: list[Checkpoint]) -> list[Checkpoint]:
+        if not (self.ranked_by and self.checkpoint.keep_best):
+            return []
         losses = {}
-        for checkpoint in checkpoints if self.ranked_by and self.checkpoint.keep_best else []:
-            results = (
-                read_checked_json(checkpoint.result(str(key))) for key in (self.ranked_by, *self.ranked_by_earlier)
-            )
-            if (found := next(filter(None, results), None)) and (
-                loss := overall(found, averaged=self.ranks_averaged)
-            ) is not None:
+        for checkpoint in checkpoints:
+            results = (read_checked_json(checkpoint.result(key)) for key in (self.ranked_by, *self.ranked_by_earlier))
+            found = next(filter(None, results), None)
+            if found and (loss := overall(found, averaged=self.ranks_averaged)) is not None:
                 losses[checkpoint] = loss
         return sorted(losses, key=lambda checkpoint: losses[checkpoint])[: self.checkpoint.keep_best]
 
@@ -106,16 +107,18 @@ def _is_fresh(checkpoint: Checkpoint) -> bool:
     return attempt is not None and not attempt.fenced
 
 
-def unwanted(checkpoints: list[Checkpoint], claims: Iterable[Claim], way: Trajectory | None = None) -> list[Path]:
-    """`way` says that the checkpoints are all those on it that have a part, so that it need not be listed."""
+def unwanted(
+    checkpoints: list[Checkpoint], claims: Iterable[Claim], trajectory: Trajectory | None = None
+) -> list[Path]:
+    """`trajectory` says that the checkpoints are all those on it that have a part, so that it need not be listed."""
     # Listed before the claims are asked, so that a checkpoint committed meanwhile is not taken for an unwanted one.
     doomed = {each.folder / part: each for each in checkpoints for part in reversed(PARTS) if each.occupies(part)}
     for claim in claims:
-        for way_to_branch in map(claim.trajectory.ending_at, claim.branches if claim.trajectory.rollbacks else ()):
+        for to_branch in map(claim.trajectory.ending_at, claim.branches if claim.trajectory.rollbacks else ()):
             # The run that goes on from this step does not follow a later rollback.
-            doomed = {folder: each for folder, each in doomed.items() if not way_to_branch.ends_with(each)}
+            doomed = {folder: each for folder, each in doomed.items() if not to_branch.ends_with(each)}
         if any(map(claim.trajectory.passes, doomed.values())):
-            wanted = claim.wanted(checkpoints if claim.trajectory == way else claim.trajectory.stored())
+            wanted = claim.wanted(checkpoints if claim.trajectory == trajectory else claim.trajectory.stored())
             doomed = {folder: checkpoint for folder, checkpoint in doomed.items() if folder not in wanted}
     return [folder for folder, checkpoint in doomed.items() if not checkpoint.pin.exists()]
 
@@ -131,23 +134,23 @@ def _parse_claim(file: Path, content: bytes) -> Claim:
         claim = Claim.model_validate_json(content)
     except ValidationError:
         raise DamagedFile(file) from None
-    moved = claim.trajectory.model_copy(update={"lineage": file.parents[1]})  # the store may have moved since
-    return claim.model_copy(update={"trajectory": moved})
+    return claim.on(claim.trajectory.model_copy(update={"lineage": file.parents[1]}))  # the store may have moved since
 
 
 def prune(claim: Claim, checkpoints: list[Checkpoint] | None = None) -> list[Checkpoint]:
-    """Frees what is no longer needed on one run's way, and returns the checkpoints that still have a part.
+    """Frees what is no longer needed on one run's trajectory, and returns the checkpoints that still have a part.
 
     A trainer hands those back with its next one, and so a save costs the same however long the run has become.
     """
     claim = claim.current()
-    way, abandoned = claim.trajectory, claim.abandoned() if checkpoints is None else []
-    checkpoints = way.stored() if checkpoints is None else sorted(set(checkpoints), key=lambda each: each.step)
+    trajectory, abandoned = claim.trajectory, claim.abandoned() if checkpoints is None else []
+    checkpoints = trajectory.stored() if checkpoints is None else sorted(set(checkpoints), key=lambda each: each.step)
     with suppress(DamagedFile, FileNotFoundError):  # nothing goes while a claim cannot be read
-        claims = list(read_claims(way.lineage).values())
+        claims = list(read_claims(trajectory.lineage).values())
         # A filed claim is newer than the one that a job was started with, which counts only if the file is lost.
-        claims += [claim] * all(other.trajectory != way for other in claims)
-        for folder in unwanted(checkpoints, sorted(claims, key=lambda other: other.trajectory != way), way):
+        claims += [claim] * all(other.trajectory != trajectory for other in claims)
+        claims.sort(key=lambda other: other.trajectory != trajectory)
+        for folder in unwanted(checkpoints, claims, trajectory):
             remove(folder)
         being_read = {each.folder / "weights" for each in abandoned if _awaits_result(each, claims)}
         for folder in set(unwanted(abandoned, claims)) - being_read:

@@ -1,11 +1,8 @@
 """The note of a rollback. Every run that reaches the same step under the same rules follows it."""
 
-from pathlib import Path
-
-from pydantic import BaseModel, ValidationError
+from pydantic import BaseModel
 
 from training.store.eras import Pairs
-from training.store.files import read_checked_json
 
 
 class RollbackNote(BaseModel, frozen=True):
@@ -15,13 +12,6 @@ class RollbackNote(BaseModel, frozen=True):
     skipped: tuple[int, int]
     """The first and the last batch that are left out, numbered as in `data.skip_steps`."""
     skips_before: Pairs
-
-    @classmethod
-    def read(cls, file: Path) -> "RollbackNote | None":
-        try:
-            return cls.model_validate(read_checked_json(file))
-        except ValidationError:
-            return None
 
     @property
     def skips_after(self) -> Pairs:

@@ -7,9 +7,9 @@ from pathlib import Path
 from filelock import FileLock
 
 from training.errors import UserError, denial
-from training.store import format_1
 from training.store.entries import is_whole
 from training.store.files import read_checked_json, write_json
+from training.store.migrations import format_1
 from training.store.sharing import require_flock, share_with_group
 
 FORMAT = 2

@@ -1,10 +1,11 @@
-"""The way of one run through a lineage, and the checkpoints that lie on it.
+"""A run's rates, skipped batches, batch sizes and length, and the checkpoints that were made with them.
 
-A lineage holds the runs that differ only in their learning rates, skipped batches, later batch sizes and length. A
-checkpoint is named STEP-ERA-BITS. The first two say which runs can use it, which gives resume, extension and shared
-trunks. The third makes a step that was trained again with other bits a fork beside the first, never its replacement.
+A lineage is the folder of the runs that differ only in their learning rates, skipped batches, later batch sizes and
+length. A checkpoint is named STEP-ERA-BITS. ERA is a digest of the rates, skips and batch sizes up to STEP, so these
+two say which runs can use it: to resume, to train longer, or to share their first steps. BITS is a digest of its
+weights, so a step that is trained again with other bits lies beside the first (a fork), and never replaces it.
 
-A rollback puts a run on another way: that of the same settings with more skipped batches.
+A rollback puts a run on another trajectory: that of the same settings with more skipped batches.
 """
 
 from collections.abc import Iterator
@@ -18,8 +19,8 @@ from training.fingerprint import fingerprint
 from training.settings.rollback import Rollback
 from training.store.chains import Chain
 from training.store.checkpoints import FORMAT_1_FOLDER, Checkpoint
-from training.store.eras import Era, Segment, find_eras
-from training.store.files import names_in, write_checked_json
+from training.store.eras import Era, Pairs, Segment, find_eras
+from training.store.files import names_in, read_checked, write_checked_json
 from training.store.refs import Fork, Ref
 from training.store.rollbacks import RollbackNote
 
@@ -38,13 +39,13 @@ class Trajectory(BaseModel, frozen=True):
     """The step that the lineage begins at: above 0 if it takes over another run's checkpoint."""
     steps: int
     schedule: tuple[Segment, ...]
-    skips: tuple[tuple[int, int], ...] = ()
-    batch_changes: tuple[tuple[int, int], ...] = ()
+    skips: Pairs = ()
+    batch_changes: Pairs = ()
     """After which step the batch takes which other size."""
     retrace: Retrace | None = None
     rollback: Rollback | None = None
     rollbacks: tuple[RollbackNote, ...] = ()
-    """Those that have led to this way. `skips` has their batches."""
+    """Those that have led to this trajectory. `skips` has their batches."""
 
     @property
     def eras(self) -> list[Era]:
@@ -58,12 +59,12 @@ class Trajectory(BaseModel, frozen=True):
 
     @property
     def key(self) -> str:
-        """Names the run's ref."""
+        """Names the run's ref: the file that points to its newest checkpoint."""
         return self.name(self.steps) + (f"-again-{self.retrace.tag}" if self.retrace else "")
 
     @property
     def job_key(self) -> str:
-        """Names the run's job and its claim, which stay the same through its rollbacks."""
+        """Names the run's job and its claim (what it wants kept), which stay the same through its rollbacks."""
         return self.key if self.retrace else self.planned_name(self.steps)
 
     def planned_name(self, step: int) -> str:
@@ -72,11 +73,11 @@ class Trajectory(BaseModel, frozen=True):
         return f"{planned.name(step)}-{planned.notes_key}" if self.rollback else self.name(step)
 
     def until(self, step: int) -> "Trajectory":
-        """The first steps of this very way."""
+        """The first steps of this very trajectory."""
         return self.model_copy(update={"steps": step})
 
     def ending_at(self, step: int) -> "Trajectory":
-        """The way of the same run if it ended at this step, and so never saw a later spike."""
+        """The trajectory of the same run if it ended at this step, and so never saw a later spike."""
         seen = takewhile(lambda note: note.detected_at <= step, self.rollbacks)
         return self._before_rollback(len(list(seen))).until(step)
 
@@ -99,21 +100,21 @@ class Trajectory(BaseModel, frozen=True):
         return self.model_copy(update={"skips": note.skips_after, "rollbacks": (*self.rollbacks, note)})
 
     def current(self) -> "Trajectory":
-        """The way after the rollbacks that have been noted since this one was known."""
+        """The trajectory after the rollbacks that have been noted since this one was known."""
         for name in names_in(self.lineage / "rollbacks" / self.notes_key) if self.reach else ():
             step = int(name.partition("-")[0])
             is_on_the_way = self.start < step <= self.steps and name == self.note_file(step).name
-            if is_on_the_way and (note := RollbackNote.read(self.note_file(step))):
+            if is_on_the_way and (note := read_checked(RollbackNote, self.note_file(step))):
                 return self.after_rollback(note).current()
         return self
 
     def abandoned(self) -> list[tuple["Trajectory", RollbackNote]]:
-        """For each rollback, the way that it left."""
+        """For each rollback, the trajectory that it left."""
         return [(self._before_rollback(count), note) for count, note in enumerate(self.rollbacks)]
 
     def note_rollbacks(self) -> None:
         for left, note in self.abandoned():
-            if RollbackNote.read(file := left.note_file(note.detected_at)) is None:
+            if read_checked(RollbackNote, file := left.note_file(note.detected_at)) is None:
                 write_checked_json(file, note.model_dump(mode="json"))
 
     def _before_rollback(self, count: int) -> "Trajectory":
@@ -142,7 +143,7 @@ class Trajectory(BaseModel, frozen=True):
         return checkpoint.step == self.steps and self.passes(checkpoint)
 
     def stored(self, after: int = -1) -> list[Checkpoint]:
-        """All checkpoints on the way after a step, of whichever fork, oldest first."""
+        """All checkpoints on the trajectory after a step, of whichever fork, oldest first."""
         if self.retrace:
             return [checkpoint for step, checkpoint in self.chain().own.items() if step > after]
         return [Checkpoint(self.lineage / name) for _, name in self._listing(after)]
@@ -171,7 +172,7 @@ class Trajectory(BaseModel, frozen=True):
         return self.lineage / "refs" / f"{self.key}.json"
 
     def head(self) -> Checkpoint | None:
-        """What the ref names, unless a run that shares the way has got further. Without a ref, the furthest."""
+        """What the ref names, unless a run that shares the trajectory has got further. Without a ref, the furthest."""
         ref = Ref.read(self.ref_file)
         if self.retrace:
             name = ref.head if ref else self.retrace.base
@@ -211,7 +212,7 @@ class Trajectory(BaseModel, frozen=True):
         return checkpoint.step if checkpoint else self.start
 
     def forks(self) -> list[Fork]:
-        """The chains that this run has left, also if its ref has yet to follow."""
+        """Where this run was trained again with other bits, also if its ref does not say so yet."""
         ref = Ref.read(self.ref_file)
         return self._ref_after(ref, Checkpoint(self.lineage / ref.head), self.head()).forks if ref else []
 
@@ -220,7 +221,7 @@ class Trajectory(BaseModel, frozen=True):
         ref = Ref.read(self.ref_file)
         settled = self._ref_after(ref, Checkpoint(self.lineage / ref.head), before) if ref else None
         if (moved := self._ref_after(settled, before or to, to)) != ref:
-            moved.write(self.ref_file, drafts)
+            write_checked_json(self.ref_file, moved.model_dump(), drafts)
 
     def settle(self) -> None:
         """A run that another's job has finished gets its ref, so that no later fork can be taken for it."""
@@ -250,7 +251,7 @@ class Trajectory(BaseModel, frozen=True):
         return max(rivals, key=rank)
 
     def _presumed_parent(self, orphan: Checkpoint) -> Checkpoint | None:
-        """For a checkpoint whose record is lost: the one before it on the way, unless the way has forked."""
+        """For a checkpoint whose record is lost: the one before it, unless the trajectory has forked."""
         earlier = self.model_copy(update={"retrace": None}).stored() if self.passes(orphan) else []
         has_forked = len({checkpoint.step for checkpoint in earlier}) < len(earlier)
         return None if has_forked else next((each for each in reversed(earlier) if each.step < orphan.step), None)

@@ -4,8 +4,8 @@ import shutil
 import traceback
 
 from training.errors import UserError, is_disk_full
-from training.run.spec import RunSpec
 from training.store.backends import read_backends
+from training.store.run.spec import RunSpec
 
 HOST_MEMORY_ADVICE = "raise resources.memory, or set train.activation_checkpointing: true"
 # NCCL, cuBLAS and cuDNN allocate beside torch, and each has its own words for failing to.

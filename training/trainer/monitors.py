@@ -9,13 +9,13 @@ import torch
 import torch.distributed as dist
 
 from training.engine.engine import Engine
-from training.loop.feed import Batch
+from training.engine.loop.feed import Batch
 from training.model.config import is_user_model
-from training.model.experts import has_routers, measure_balance, watching_routers
-from training.run.spec import RunSpec
+from training.model.experts import measure_balance, routers_of, watching_routers
 from training.settings.monitor import FLOP_COUNTER_WARMUP_STEPS, PROFILED_STEPS
 from training.store.checkpoints import EXPERTS, NORMS, PROBES
 from training.store.files import write_text
+from training.store.run.spec import RunSpec
 from training.trainer.probes import Probes
 from training.trainer.recorder import Recorder
 
@@ -25,9 +25,8 @@ class Monitors:
         self._settings, self._engine, self._recorder = spec.settings.monitor, engine, recorder
         self._folder = spec.job.folder / "monitor"
         self._trace = self._folder / f"trace-rank-{dist.get_rank()}.json"
-        self._flops = self._folder / "flops.txt"
         self._steps_done, self._probes = 0, Probes(spec, engine)
-        is_watched = not is_user_model(spec.engine) and has_routers(engine.module)
+        is_watched = not is_user_model(spec.engine) and routers_of(engine.module)
         self._expert_steps = self._settings.experts_every_steps if is_watched else None
         self._profiler: Any = None
         if self._settings.profiler and not self._trace.exists():
@@ -43,17 +42,13 @@ class Monitors:
     @contextmanager
     def watching(self, step: int, batch: Batch) -> Iterator[Callable[[], None] | None]:
         """Around a step. Yields what is to be called while the gradients are there."""
-        every = self._settings.norms_every_steps
+        norms_due = (every := self._settings.norms_every_steps) and step % every == 0
         if self._expert_steps and step % self._expert_steps == 0:
             self._measure_experts(step, batch)
         if rows := self._probes.measure(step, batch):
             self._recorder.add_rows(PROBES, step, rows)
         started = time.perf_counter()
-        yield (
-            (lambda: self._recorder.add_rows(NORMS, step, self._engine.norms()))
-            if every and step % every == 0
-            else None
-        )
+        yield (lambda: self._recorder.add_rows(NORMS, step, self._engine.norms())) if norms_due else None
         if self._settings.flop_counter and self._steps_done == FLOP_COUNTER_WARMUP_STEPS:
             self._count_flops(step, batch, time.perf_counter() - started)
         self._steps_done += 1
@@ -82,4 +77,4 @@ class Monitors:
         if dist.get_rank() == 0:
             total = counter.get_total_flops()
             summary = f"Step {step}, rank 0: {total} FLOPs, {total / seconds / 1e12:.4g} TFLOP/s"
-            write_text(self._flops, f"{summary}\n\n{counter.get_table()}\n")
+            write_text(self._folder / "flops.txt", f"{summary}\n\n{counter.get_table()}\n")

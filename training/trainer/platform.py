@@ -8,14 +8,15 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from training.devices.cpu import processor_name
 from training.devices.driver import cuda_libraries
+from training.devices.local import processor_name
 from training.engine.between_ranks import from_all_ranks, from_first_rank
 from training.engine.engine import Engine
-from training.run.platform import other_platform
-from training.run.spec import RunSpec
 from training.store.attempts import setup_of
 from training.store.checkpoints import Checkpoint
+from training.store.run.platform import other_platform
+from training.store.run.spec import RunSpec
+from training.trainer.flops import flops_per_token
 
 PACKAGES = ("samerun", "torch", "transformers", "tokenizers", "numpy", "peft", "bitsandbytes", "flash-attn", "apex")
 GPU_PACKAGES = ("flash-attn-3", "triton", "pytorch-triton")
@@ -43,7 +44,7 @@ def describe_setup(engine: Engine) -> Setup:
         "hardware": hardware,
         "layout": {"ranks": dist.get_world_size(), "sharding": train.sharding},
         "parameters": engine.parameter_count,
-        "flops_per_token": engine.flops_per_token,
+        "flops_per_token": flops_per_token(engine.module, engine.spec.sequence_length),
     }
 
 

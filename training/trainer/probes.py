@@ -1,6 +1,6 @@
 """Calls the user's probes, and sees to it that they leave the run as it is."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from contextlib import ExitStack
 from functools import partial
 from typing import Any, NamedTuple
@@ -9,18 +9,18 @@ import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
-from training.batches.samples import MicroBatch
+from training.data.batches.samples import MicroBatch
 from training.engine.backends import warn_once
 from training.engine.between_ranks import from_all_ranks, from_first_rank
 from training.engine.engine import Engine
+from training.engine.loop.feed import Batch
+from training.engine.optim.sharded import local
 from training.errors import UserError
-from training.loop.feed import Batch
 from training.model.attention import is_mask_free
 from training.model.build import derive_seed
 from training.model.config import is_user_model
 from training.model.user_code import load_definition
-from training.optim.sharded import local
-from training.run.spec import RunSpec
+from training.store.run.spec import RunSpec
 
 
 class ProbeBatch(NamedTuple):
@@ -46,7 +46,7 @@ class Probes:
         first, engine, rows = from_first_rank(batch.micro_batches[0]), self._engine, []
         for name in due:
             before, call = self._sums(), partial(self._call, name, _copied(first, step, engine.device))
-            outcome = engine.look(derive_seed(engine.spec.seed, step, "probe"), call)
+            outcome = engine.run_in_eval_mode(derive_seed(engine.spec.seed, step, "probe"), call)
             outcomes, changed = zip(*from_all_ranks((outcome, not before.equal(self._sums()))), strict=True)
             if any(changed):
                 raise UserError(f"monitor.probes.{name}: it changed the model's weights. Nothing of that was saved")
@@ -67,8 +67,7 @@ class Probes:
                 if is_mask_free(model.config):  # so that it can be called like any transformers model
                     model.config._attn_implementation = "sdpa"
             try:
-                function: Callable[..., Any] = load_definition(self._functions[name], "function")
-                found = function(model, batch)
+                found = load_definition(self._functions[name], "function")(model, batch)
                 named = {f"{name}.{key}": found[key] for key in found} if isinstance(found, Mapping) else {name: found}
                 return {key: _number(value) for key, value in named.items()}
             except Exception as error:

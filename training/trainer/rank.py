@@ -10,8 +10,8 @@ from contextlib import nullcontext, suppress
 from pathlib import Path
 from typing import NoReturn
 
-from training.run.spec import RunSpec
 from training.store.attempts import Attempt
+from training.store.run.spec import RunSpec
 from training.store.sharing import share_with_group
 from training.trainer.diagnosis import diagnose
 from training.trainer.watch import Watch
@@ -32,15 +32,15 @@ def run_rank(run_file: Path, watch: Watch) -> NoReturn:
             _log_to(attempt.log(rank))
             watch.guard(spec.job, attempt, rank, hang_seconds)
         import_trainer(spec)
-        from training.tracking.following import followed
-        from training.trainer.start import agree_on_attempt, join_ranks, train_through_rollbacks
+        from training.trainer.start import agree_on_attempt, join_ranks, train_to_the_end
+        from training.trainer.tracking.following import followed
 
         device = join_ranks(spec, os.environ.get(RENDEZVOUS_VARIABLE, "env://"))
         if attempt is None:
             attempt = agree_on_attempt(spec)
             watch.guard(spec.job, attempt, rank, hang_seconds)
         with followed(spec, attempt) if rank == 0 else nullcontext():
-            train_through_rollbacks(spec, attempt, device, watch)
+            train_to_the_end(spec, attempt, device, watch)
         status = 0
     except BaseException as error:  # torch.distributed.checkpoint raises a BaseException
         reason, message = diagnose(error, spec)
@@ -48,11 +48,9 @@ def run_rank(run_file: Path, watch: Watch) -> NoReturn:
             attempt.release_room()
             for draft in attempt.staging.glob("*/*/"):
                 shutil.rmtree(draft, ignore_errors=True)
+        report = f"samerun: error: {message}" if reason in ("error", "disk full") else traceback.format_exc()
         with suppress(OSError):
-            print(
-                f"samerun: error: {message}" if reason in ("error", "disk full") else traceback.format_exc(),
-                file=sys.stderr,
-            )
+            print(report, file=sys.stderr)
         if attempt:
             attempt.report_fault(rank, reason, message)
     finally:
@@ -65,8 +63,10 @@ def import_trainer(spec: RunSpec) -> None:
     """The slow imports. They make objects that live for good, so looking for garbage among them only costs time."""
     os.environ.setdefault("HF_HUB_OFFLINE", "1")
     os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
-    os.environ.setdefault("TORCHINDUCTOR_CACHE_DIR", str(_node_cache()))
-    os.environ.setdefault("TRITON_CACHE_DIR", str(_node_cache() / "triton"))
+    # Local to the node: ranks of several nodes that compile into one shared folder corrupt each other's files.
+    cache = Path(os.environ.get("SLURM_TMPDIR") or "/tmp", f"samerun-compiled-{os.getuid()}")
+    os.environ.setdefault("TORCHINDUCTOR_CACHE_DIR", str(cache))
+    os.environ.setdefault("TRITON_CACHE_DIR", str(cache / "triton"))
     if spec.settings.resources.device == "cpu":  # else a library may open a GPU, which a fork does not survive
         os.environ["CUDA_VISIBLE_DEVICES"] = ""
     gc.disable()
@@ -80,8 +80,3 @@ def _log_to(path: Path) -> None:
     with path.open("ab") as log:
         for stream in (sys.stdout, sys.stderr):
             os.dup2(log.fileno(), stream.fileno())
-
-
-def _node_cache() -> Path:
-    """Ranks of several nodes that compile into one shared folder corrupt each other's files, so it is never there."""
-    return Path(os.environ.get("SLURM_TMPDIR") or "/tmp", f"samerun-compiled-{os.getuid()}")

@@ -7,15 +7,15 @@ from typing import Any
 import torch.distributed as dist
 
 from training.engine.engine import Engine, StepResult
-from training.engine.flops import peak_flops
-from training.evaluation.loss import cross_entropy_of, perplexity
-from training.loop.feed import Batch
-from training.loop.schedule import batch_number
+from training.engine.loop.feed import Batch
+from training.engine.loop.schedule import batch_number
+from training.evaluation.scores.loss import cross_entropy_of, perplexity
 from training.model.precision import COMPUTE_DTYPE
-from training.run.spec import RunSpec
 from training.store.attempts import Attempt
 from training.store.checkpoints import METRICS, Checkpoint, Record, format_table
 from training.store.files import read_checked_json
+from training.store.run.spec import RunSpec
+from training.trainer.flops import flops_per_token, peak_flops
 
 PROGRESS_SECONDS = 1
 LOG_SECONDS = 10
@@ -25,19 +25,16 @@ class Recorder:
     """Every rank keeps the counts; rank 0 writes."""
 
     def __init__(self, spec: RunSpec, attempt: Attempt, engine: Engine, resumed: Checkpoint | None) -> None:
-        self._spec, self._way, self._attempt = spec, spec.trajectory, attempt
+        self._spec, self._trajectory, self._attempt = spec, spec.trajectory, attempt
         self._writes, self._ranks = dist.get_rank() == 0, dist.get_world_size()
         if self._writes:
             peak = self._ranks * peak_flops(engine.device, COMPUTE_DTYPE[engine.backends.precision])
-            flops = (
-                (read_checked_json(spec.check / "check.json") or {})
-                .get("model", {})
-                .get("flops_per_token", engine.flops_per_token)
-            )
+            counted = (read_checked_json(spec.check / "check.json") or {}).get("model", {})
+            flops = counted.get("flops_per_token") or flops_per_token(engine.module, spec.engine.sequence_length)
             self._mfu_per_speed = flops / peak
         record = resumed.record if resumed else None
         self._tokens_seen = record.tokens_seen if record else 0
-        self._device_seconds = record.device_seconds if record and record.step > self._way.start else 0.0
+        self._device_seconds = record.device_seconds if record and record.step > self._trajectory.start else 0.0
         self._positions: dict[str, int] = {}
         self._drafts, self._seconds = 0, 0.0
         self._rows: list[dict[str, Any]] = []
@@ -72,7 +69,7 @@ class Recorder:
             "tokens_per_second": round(speed, 1),
             "perplexity": None if nats is None else perplexity(nats),
             "mfu": float(f"{speed * self._mfu_per_speed:.4g}"),
-            "batch": batch_number(self._way, step),
+            "batch": batch_number(self._trajectory, step),
             **result.parts,
         }
         self._rows.append(self._latest)
@@ -90,7 +87,7 @@ class Recorder:
     def write_progress(self) -> None:
         self._flush()
         if self._latest:
-            left = self._pace and self._pace * (self._way.steps - self._latest["step"])
+            left = self._pace and self._pace * (self._trajectory.steps - self._latest["step"])
             self._attempt.write_note("progress", **self._latest, eta_seconds=left, time=time.time())
 
     def close_draft(self, step: int, awaited: list[str], *, diverged: bool) -> tuple[Path, Record]:

@@ -5,10 +5,10 @@ import zlib
 import torch
 from torch import Tensor
 
-from training.batches.samples import MicroBatch
+from training.data.batches.samples import MicroBatch
 from training.engine.between_ranks import from_all_ranks
 from training.engine.engine import Engine
-from training.optim.sharded import local
+from training.engine.optim.sharded import local
 
 
 def why_not_repeatable(engine: Engine, batch: MicroBatch) -> str | None:

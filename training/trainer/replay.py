@@ -7,26 +7,27 @@ from typing import Any
 from training.engine.between_ranks import from_all_ranks
 from training.engine.engine import Engine, StepResult
 from training.engine.hardware import common_hardware
-from training.loop.feed import Batch, Feed
-from training.loop.loop import train
-from training.loop.references import provide_references
-from training.loop.tensors import build_engine, tensor_checksums
-from training.run.spec import RunSpec
+from training.engine.loop.feed import Batch, Feed
+from training.engine.loop.loop import train
+from training.engine.loop.references import provide_references
+from training.engine.loop.tensors import build_engine, tensor_checksums
 from training.store.chains import Chain
 from training.store.checkpoints import METRICS
+from training.store.run.spec import RunSpec
 from training.trainer.rank import RENDEZVOUS_VARIABLE
 from training.trainer.start import join_ranks
 
 
 def replay(spec: RunSpec, first: int, last: int) -> dict[str, Any]:
     """Returns the first difference, if there is one."""
-    way, chain = spec.trajectory, spec.trajectory.chain()
+    trajectory, chain = spec.trajectory, spec.trajectory.chain()
     begin = next((each for each in chain.checkpoints if each.step == first), None) if first else None
     device = join_ranks(spec, os.environ[RENDEZVOUS_VARIABLE])
-    engine = build_engine(spec, device, common_hardware(device, spec.engine.devices_per_node), begin, way.lineage)
+    hardware = common_hardware(device, spec.engine.devices_per_node)
+    engine = build_engine(spec, device, hardware, begin, trajectory.lineage)
     provide_references(spec, engine, first, from_all_ranks)
     comparison = _Comparison(engine, chain, first)
-    train(engine, Feed(spec, engine.micro_batches), way.until(last), first, comparison)
+    train(engine, Feed(spec, engine.micro_batches), trajectory.until(last), first, comparison)
     return comparison.difference
 
 

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from training.engine.between_ranks import from_all_ranks
 from training.engine.engine import Engine
-from training.loop.tensors import host_copy, tensor_checksums, write_tensors
+from training.engine.loop.tensors import host_copy, tensor_checksums, write_tensors
 from training.store.attempts import Attempt
 from training.store.checkpoints import Checkpoint, Part, Record
 from training.store.commit import commit
@@ -23,13 +23,13 @@ Evaluations = dict[str, dict[str, Any]]
 class Saver:
     def __init__(
         self,
-        way: Trajectory,
+        trajectory: Trajectory,
         attempt: Attempt,
         engine: Engine,
         resumed: Checkpoint | None,
         after_commit: Callable[[Checkpoint], None],
     ) -> None:
-        self._way, self._attempt, self._engine, self._after_commit = way, attempt, engine, after_commit
+        self._trajectory, self._attempt, self._engine, self._after_commit = trajectory, attempt, engine, after_commit
         self._parent = resumed
         self._group = dist.new_group(backend="gloo")  # collectives of two threads must not share a group
         self._writer = ThreadPoolExecutor(1)
@@ -65,5 +65,5 @@ class Saver:
         files = {name: checksum for theirs in from_all_ranks(mine, self._group) for name, checksum in theirs.items()}
         if dist.get_rank() == 0:
             record = record.model_copy(update={"files": files, "tensors": tensors})
-            self._parent = commit(self._way, self._attempt, draft, record, self._parent, evaluations)
+            self._parent = commit(self._trajectory, self._attempt, draft, record, self._parent, evaluations)
             self._after_commit(self._parent)

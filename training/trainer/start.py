@@ -11,16 +11,16 @@ from training.devices.driver import require_gpu
 from training.engine.backends import cost_of_determinism, warn_once
 from training.engine.between_ranks import from_all_ranks, from_first_rank
 from training.engine.hardware import common_hardware
+from training.engine.loop.tensors import build_engine
 from training.errors import UserError, notify
-from training.loop.tensors import build_engine
-from training.run.spec import RunSpec
 from training.store.attempts import Attempt
 from training.store.backends import keep_backends
 from training.store.checkpoints import PARTS, Checkpoint, DamagedCheckpoint
 from training.store.files import remove
 from training.store.hashes import require_unchanged
+from training.store.run.spec import RunSpec
+from training.trainer.guards import GUARDS
 from training.trainer.platform import check_platform, describe_setup
-from training.trainer.rollbacks import agree_on_way
 from training.trainer.trainer import Trainer
 from training.trainer.watch import Watch
 
@@ -56,14 +56,21 @@ def agree_on_attempt(spec: RunSpec) -> Attempt:
     )
 
 
-def train_through_rollbacks(spec: RunSpec, attempt: Attempt, device: torch.device, watch: Watch) -> None:
-    """After a rollback the same processes resume as fresh ones would, so they give the same bits."""
-    while start_trainer(spec := agree_on_way(spec), attempt, device, watch).run():
+def train_to_the_end(spec: RunSpec, attempt: Attempt, device: torch.device, watch: Watch) -> None:
+    """After a rejected step the same processes resume as fresh ones would, so they give the same bits."""
+    while start_trainer(spec := _agree_on_trajectory(spec), attempt, device, watch).run():
         watch.allow_for_start_up()
         for draft in attempt.staging.glob("[0-9]*/") if dist.get_rank() == 0 else ():
             remove(draft)
         torch.compiler.reset()
         gc.collect()  # the old engine has to make room for the new one
+
+
+def _agree_on_trajectory(spec: RunSpec) -> RunSpec:
+    """Rank 0 looks for all, since nodes may see a new file at different times."""
+    for guard in () if dist.get_rank() else GUARDS:
+        spec = guard.where_to_go_on(spec)
+    return spec.on(from_first_rank(spec.trajectory))
 
 
 def start_trainer(spec: RunSpec, attempt: Attempt, device: torch.device, watch: Watch) -> Trainer:
@@ -81,7 +88,7 @@ def start_trainer(spec: RunSpec, attempt: Attempt, device: torch.device, watch: 
         keep_backends(spec.trajectory.lineage, device.type, engine.backends.model_dump())
         setup |= {"step": resumed.step if resumed else 0, "warnings": warnings}
         origins = {"code": spec.provenance["fingerprints"]["code"], "git": spec.provenance["git"]}
-        first = attempt.note("setup")  # there already if a rollback has brought this attempt here again
+        first = attempt.note("setup")  # there already if this attempt has been sent back
         note = first or setup | origins | {"rollbacks": len(spec.trajectory.rollbacks)}
         attempt.write_note("setup", **note | {"warnings": first.get("warnings", []) + warnings})
         notify(f"{spec.name}: from step {setup['step']} on {dist.get_world_size()} rank(s) with {setup['backends']}")
@@ -94,8 +101,8 @@ def _newest_sound_checkpoint(spec: RunSpec) -> tuple[Checkpoint | None, list[str
     rank, ranks = dist.get_rank(), dist.get_world_size()
     warnings = [] if rank else _incomplete_checkpoints(spec)
     while found := from_first_rank(None if rank else spec.trajectory.resume_checkpoint() or spec.resumable_origin()):
-        shares = from_all_ranks(found.damaged_files(PARTS, slice(rank, None, ranks)))
-        if not (damaged := sorted({name for share in shares for name in share})):
+        by_rank = from_all_ranks(found.damaged_files(PARTS, slice(rank, None, ranks)))
+        if not (damaged := sorted({name for names in by_rank for name in names})):
             break
         warnings.append(str(DamagedCheckpoint(found, damaged)))
         if rank == 0:

@@ -2,29 +2,30 @@
 
 import time
 from collections.abc import Callable
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
+from functools import partial
 from typing import Any
 
 import torch.distributed as dist
 
 from training.engine.between_ranks import from_all_ranks, from_first_rank
 from training.engine.engine import Engine, StepResult
+from training.engine.loop.feed import Batch, Feed
+from training.engine.loop.loop import train
+from training.engine.loop.references import provide_references
 from training.errors import UserError
-from training.evaluation.loss import evaluate_loss, evaluated_pairs, with_average
-from training.loop.feed import Batch, Feed
-from training.loop.loop import train
-from training.loop.references import provide_references
-from training.run.platform import other_platform
-from training.run.spec import RunSpec, Split
+from training.evaluation.scores.loss import evaluate_loss, evaluated_pairs, with_average
 from training.store.attempts import Attempt
 from training.store.checkpoints import PARTS, Checkpoint, Part
 from training.store.files import read_checked_json, write_checked_json
 from training.store.hashes import require_unchanged
 from training.store.retention import prune
+from training.store.run.platform import other_platform
+from training.store.run.spec import RunSpec, Split
+from training.trainer.guards import GUARDS, Guard
 from training.trainer.monitors import Monitors
 from training.trainer.recorder import Recorder
 from training.trainer.repetition import why_not_repeatable
-from training.trainer.rollbacks import Rollbacks
 from training.trainer.saving import Evaluations, Saver
 from training.trainer.watch import Flag, Watch
 
@@ -42,7 +43,7 @@ class Trainer:
         self.feed = Feed(spec, engine.micro_batches)
         self._monitors = Monitors(spec, engine, self._recorder)
         self.saver = Saver(spec.trajectory, attempt, engine, resumed, self._after_commit)
-        self._rollbacks = Rollbacks(spec, engine, resumed)
+        self._guards = [guard(spec, engine, resumed) for guard in GUARDS]
         self._saved_at = time.monotonic()
         self._holding: list[Checkpoint] | None = None
 
@@ -53,16 +54,17 @@ class Trainer:
         inline = spec.evaluation_keys if spec.settings.evaluation.inline else {}
         self._inline = {split: set(spec.evaluation_steps(split)) for split in inline}
         self._agreed, self._diverged, self._evaluation_cut_short = Flag.NONE, False, False
-        self._goes_back = False
+        self._rejecting: list[Guard] = []
 
     def run(self) -> bool:
-        """Trains until the run's end, a request to stop or a spike. Returns whether another trainer is to go on."""
+        """Trains until the run's end, a request to stop or a rejected step. Returns whether to start again."""
         self._begin()
         if not self._agreed.ends_attempt:
             train(self.engine, self.feed, self.spec.trajectory.until(self.spec.goal), self.step, self)
-        self._close()
-        if self._goes_back:
-            self._rollbacks.note(self.step)
+        self.saver.wait()
+        self._monitors.close()
+        if self._rejecting:
+            self._rejecting[0].send_back(self.step)
             if self._agreed.ends_attempt:
                 self._finish(self._agreed.name.lower())
             return not self._agreed.ends_attempt
@@ -83,11 +85,12 @@ class Trainer:
         self.step, self._agreed, self._diverged = step, Flag(result.flag), not result.finite
         self._recorder.add_step(step, lr, batch, result)
         self._watch.made_progress()
-        self._goes_back = self._rollbacks.is_called_for(step, result)
-        if self._diverged or self._goes_back:
+        self._rejecting = [guard for guard in self._guards if guard.rejects(step, result)]
+        if self._diverged or self._rejecting:
             self._commit((), {})
             return False
-        self._rollbacks.measure_abandoned_rows(step, self._gather)
+        for guard in self._guards:
+            guard.at_step(step, self._gather)
         # Evaluation comes first, or a kill could leave a step behind that is saved but never evaluated.
         evaluations = self._evaluate(self._due())
         parts = PARTS if self._agreed else self._parts_at.get(step)
@@ -105,7 +108,8 @@ class Trainer:
             return
         if self.step < self.spec.goal and self.spec.engine.determinism != "fast":
             self._require_repeatable_pass()
-        self._rollbacks.measure_abandoned_rows(self.step, self._gather)
+        for guard in self._guards:
+            guard.at_step(self.step, self._gather)
         resumed, keys = self._resumed, self.spec.evaluation_keys
         due = [split for split in self._due() if not (resumed and read_checked_json(resumed.result(keys[split])))]
         evaluations = self._evaluate(from_first_rank(due))
@@ -115,7 +119,7 @@ class Trainer:
         elif evaluations or 0 in self.spec.weights_at:
             self._commit(("weights",) if 0 in self.spec.weights_at else (), evaluations)
         self._recorder.start_clock()
-        # A warning leaves time for a step and a save. Using it moves a run on even if all warnings come this early.
+        # Slurm's warning of the time limit leaves room for a step and a save, so even the shortest job gets further.
         if (early := max(from_all_ranks(self._watch.flag))) != Flag.WARNED:
             self._agreed = max(self._agreed, early)
 
@@ -131,10 +135,6 @@ class Trainer:
         if self._leads:
             setup = self.attempt.note("setup")
             self.attempt.write_note("setup", **setup | {"warnings": [*setup["warnings"], warning]})
-
-    def _close(self) -> None:
-        self.saver.wait()
-        self._monitors.close()
 
     def _finish(self, reason: str) -> None:
         if self._leads:
@@ -168,19 +168,16 @@ class Trainer:
         """An evaluation yields to a signal. It is then done after the resume, which is from this very step."""
         done = {}
         for split in splits:
-            outcome = self._measure(split)
-            if outcome and self.spec.engine.train.ema:
-                with self.engine.with_averaged_weights():
-                    averaged = self._measure(split)
-                outcome = averaged and with_average(outcome, averaged)
+            outcome = with_average(partial(self._measure, split), self.spec)
             if outcome is None:
                 self._evaluation_cut_short = True
                 break
             done[self.spec.evaluation_keys[split]] = outcome
         return done
 
-    def _measure(self, split: Split) -> dict[str, Any] | None:
+    def _measure(self, split: Split, averaged: bool) -> dict[str, Any] | None:
         if self._agreed.ends_attempt:
             return None
         place = {"rank": dist.get_rank(), "ranks": dist.get_world_size()}
-        return evaluate_loss(self.spec, split, self.engine.sums, gather=self._gather, **place)
+        with self.engine.with_averaged_weights() if averaged else nullcontext():
+            return evaluate_loss(self.spec, split, self.engine.sums, gather=self._gather, **place)

@@ -35,11 +35,8 @@ class Watch:
         self._deadline = self._patience = float("inf")
         self._awake = 0.0
         """Seconds in which this process could run. Slurm may suspend it, while the clock goes on."""
-        for number, flag in {
-            signal.SIGUSR2: Flag.WARNED,
-            signal.SIGTERM: Flag.TERMINATED,
-            signal.SIGINT: Flag.STOPPED,
-        }.items():
+        flags = {signal.SIGUSR2: Flag.WARNED, signal.SIGTERM: Flag.TERMINATED, signal.SIGINT: Flag.STOPPED}
+        for number, flag in flags.items():
             signal.signal(number, lambda *_, flag=flag: self._raise(flag))  # type: ignore[misc]
         signal.pthread_sigmask(signal.SIG_UNBLOCK, NOTICES)
 

@@ -29,6 +29,6 @@ def _on_event(event, arguments):
         pass
 
 
-if "TEST_FAULTS" in os.environ and "training.services.wandb_live" not in sys.orig_argv:  # it inherits RANK
+if "TEST_FAULTS" in os.environ and "training.results.services.wandb_live" not in sys.orig_argv:  # it inherits RANK
     FOLDER = Path(os.environ["TEST_FAULTS"])
     sys.addaudithook(_on_event)

@@ -1,1 +1,1 @@
-"""How the gradients of a step's shares become one gradient, under `exact` with the same bits on any number of ranks."""
+"""Adds up the gradients of a step's micro-batches, under `exact` with the same bits on any number of ranks."""

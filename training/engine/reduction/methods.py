@@ -1,4 +1,4 @@
-"""The ways to get from each round's backward pass to the step's sharded gradients."""
+"""The ways from a step's backward passes to its sharded gradients. `order.py` explains share, round and team."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -6,12 +6,11 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
-from torch.distributed.tensor import DTensor
 
+from training.engine.optim.sharded import as_dtensor, local
 from training.engine.reduction.order import Deal, SumTree, most_sums_held
 from training.engine.reduction.ordered_sum import Level, OrderedSum
 from training.engine.sharding import Sharding, groups_by_node
-from training.optim.sharded import local
 from training.settings.resolved import Backends, EngineSpec
 
 
@@ -21,7 +20,7 @@ class Reduction:
     def __init__(self, sharding: Sharding) -> None:
         self._sharding = sharding
         self.team = dist.get_world_size()
-        """How many neighbouring ranks are to get neighbouring shares."""
+        """How many neighbouring ranks are to get consecutive micro-batches."""
 
     def begin_round(self, deal: Deal, turn: int) -> None:
         is_last = turn == deal.rounds - 1
@@ -146,8 +145,7 @@ class OrderedWholes(_Ordered):
             if is_used:
                 like = local(parameter)
                 shard = total.flatten()[: like.numel()].view(like.shape).to(like.dtype)
-                layout = {"shape": parameter.shape, "stride": parameter.stride()}
-                parameter.grad = DTensor.from_local(shard, parameter.device_mesh, parameter.placements, **layout)
+                parameter.grad = as_dtensor(shard, parameter)
 
 
 def build_reduction(sharding: Sharding, spec: EngineSpec, backends: Backends) -> Reduction:

@@ -1,5 +1,6 @@
 """The order in which a step's shares are added, and which rank computes which. No tensor is involved yet.
 
+A share is one rank's forward and backward pass: on a micro-batch or, with context parallelism, on a slice of one.
 Eight shares are added as ((0+1)+(2+3))+((4+5)+(6+7)). Whoever holds shares 4 to 7 can add them up and send one sum.
 The tree follows from the shares' numbers alone, so it does not matter who does which of its additions.
 """
@@ -49,7 +50,7 @@ class SumTree:
 
 @dataclass(frozen=True)
 class Deal:
-    """Each team of neighbouring ranks gets neighbouring shares, and works through them round by round.
+    """Which rank computes which share. A team is a run of neighbouring ranks that gets consecutive shares.
 
     Of 8 shares on 4 ranks, rank 0 gets 0 and 4 in one team of four, 0 and 2 in teams of two, and 0 and 1 alone.
     """
@@ -57,9 +58,11 @@ class Deal:
     shares: int
     ranks: int
     team: int
+    """The number of ranks in each team. They can add up their shares before they send anything to the others."""
 
     @property
     def rounds(self) -> int:
+        """Of gradient accumulation. In each, every rank computes one share; a `turn` is a round's number."""
         return -(-self.shares // self.ranks)
 
     def share(self, rank: int, turn: int) -> int | None:

@@ -1,7 +1,7 @@
-"""Adds up the shares' gradients along the tree: first on each rank, then within each node, then across the nodes.
+"""Adds up gradients along the tree of `order.py`: first on each rank, then within each node, then across the nodes.
 
 At each level every rank takes over one slice of its peers' sums, and adds these. So a node sends the others a single
-sum, as plain FSDP does, and not each of its shares.
+sum, as plain FSDP does, and not the gradient of each of its micro-batches.
 """
 
 from dataclasses import dataclass

@@ -1,9 +1,9 @@
 """Asks Slurm, before anything is queued, whether each kind of job could ever start."""
 
+from training.launch.side_jobs import IDLE_BYTES, Needs
 from training.launch.slurm import side_job, training_job
 from training.launch.slurm.partitions import require_possible
 from training.launch.slurm.sbatch import Request
-from training.run.side_jobs import IDLE_BYTES, Needs
 from training.settings.run import Settings
 
 

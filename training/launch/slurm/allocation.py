@@ -7,21 +7,21 @@ job, requeued, or in a successor: a new job that starts when this one has ended.
 import os
 import signal
 import subprocess
-import sys
 import time
 from contextlib import suppress
 from pathlib import Path
 
 from training.errors import UserError, notify
 from training.launch.restarts import FINAL_REASONS, conclude, may_start
+from training.launch.sizes import sizes_of
 from training.launch.slurm import containers, gpu_model, own_job, sbatch, training_job
 from training.launch.slurm.own_job import Fate
 from training.launch.slurm.queue import cancel
 from training.launch.slurm.regrowth import Regrowth
-from training.run.platform import is_bound
-from training.run.sizes import sizes_of
-from training.run.spec import RunSpec
+from training.launch.slurm.through_submitit import take_over_requeue
 from training.store.attempts import Attempt
+from training.store.run.platform import is_bound
+from training.store.run.spec import RunSpec
 from training.store.sharing import share_with_group
 from training.trainer.diagnosis import HOST_MEMORY_ADVICE
 from training.trainer.rank import ATTEMPT_VARIABLE
@@ -30,11 +30,11 @@ STALE_FILE_SECONDS = 60  # how long NFS keeps what it knows of a file
 
 
 class Allocation:
-    def __init__(self, run_file: Path) -> None:
+    def __init__(self, run_file: Path, activation: str | None = None) -> None:
         self._got_term = self._has_successor = self._regrows = False
         self._fate: Fate | None = None
         signal.signal(signal.SIGTERM, lambda *_: setattr(self, "_got_term", True))
-        signal.signal(signal.SIGUSR2, lambda *_: None)
+        self._requeue, self._activation = take_over_requeue(), activation
         self._run_file, self._spec = run_file, RunSpec.read(run_file)
         self._job, self._resources = self._spec.job, self._spec.settings.resources
         share_with_group(self._spec.store)
@@ -161,7 +161,7 @@ class Allocation:
         if (may_be_cut or self._could_get_other_gpus()) and self._submit_successor():
             return
         for _ in range(2):
-            if own_job.requeue() or not own_job.fate(got_term=self._got_term).is_running:
+            if self._requeue() or not own_job.fate(got_term=self._got_term).is_running:
                 attempt.write_note("notice", reason=attempt.note("ending")["reason"], is_requeued=True)
                 return
         self._submit_successor()
@@ -172,7 +172,8 @@ class Allocation:
         once = dict.fromkeys(training_job.FOR_THE_FIRST_JOB)
         request = gpu_model.asking_for(self._model, training_job.full_request(self._spec))
         request |= once | {"dependency": f"afterany:{own_job.job_id()}"}
-        submission, script = self._submission | {"after": own_job.job_id()}, training_job.script_of(self._spec)
+        submission = self._submission | {"after": own_job.job_id()}
+        script = training_job.script_of(self._spec, self._run_file, self._activation)
         try:
             sbatch.submit(self._job, submission, request, script, own_job.submitters_environment())
         except (sbatch.TryLater, UserError) as error:
@@ -200,5 +201,5 @@ class Allocation:
         self._job.note_end(self._submission, "ended")
 
 
-if __name__ == "__main__":
-    sys.exit(Allocation(Path(sys.argv[1])).run())
+def run(run_file: str, activation: str | None) -> int:
+    return Allocation(Path(run_file), activation).run()

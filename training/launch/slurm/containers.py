@@ -7,8 +7,8 @@ from pathlib import Path
 from training.errors import UserError
 from training.launch.private import keep_private, revealed
 from training.launch.shell import import_from
-from training.run.spec import RunSpec
 from training.settings.resources import Container
+from training.store.run.spec import RunSpec
 
 
 def with_folders(container: Container | None, folders: Iterable[Path], files: Iterable[str]) -> Container | None:

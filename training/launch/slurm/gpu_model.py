@@ -8,8 +8,8 @@ from training.devices.catalog import find_gpu
 from training.launch.slurm.commands import insist, rows
 from training.launch.slurm.partitions import NoAnswer, gpus_by_kind, nodes_for
 from training.launch.slurm.sbatch import Request
-from training.run.platform import is_bound, last_trainer
-from training.run.spec import RunSpec
+from training.store.run.platform import is_bound, last_trainer
+from training.store.run.spec import RunSpec
 
 NOTE = "gpu-model"
 

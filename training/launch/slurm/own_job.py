@@ -43,10 +43,6 @@ def _has_lost_a_node() -> bool:
     return any(state.startswith("down") for state in answer.stdout.split())
 
 
-def requeue() -> bool:
-    return not call("scontrol", "requeue", job_id()).returncode
-
-
 def try_out_requeue() -> str | None:
     """Returns why it is refused. If it is not, the job ends for good."""
     answer = call("scontrol", "requeuehold", job_id())

@@ -125,6 +125,18 @@ def job_name(submission: dict[str, Any]) -> str:
     return submission.get("name") or f"{submission['run']}.{submission['token']}"
 
 
+def find_by_name(submission: dict[str, Any]) -> dict[str, str] | None:
+    """Of a job just submitted, the id and cluster. submitit would take a job in a site's banner for this one."""
+    cluster, options = submission["cluster"], ["--all", "--states=all", "--noheader", "--format=%i|%j"]
+    answer = call("squeue", *on_cluster(cluster), f"--user={submission['user']}", *options)
+    for line in answer.stdout.splitlines():
+        cluster = line.removeprefix("CLUSTER: ") if line.startswith("CLUSTER: ") else cluster
+        job_id, _, name = line.strip().partition("|")
+        if name == submission["name"]:
+            return {"job_id": job_id, "cluster": cluster}
+    return None
+
+
 def cancel(submission: dict[str, Any], *options: str) -> None:
     call("scancel", *on_cluster(submission.get("cluster")), f"--name={job_name(submission)}", *options)
 

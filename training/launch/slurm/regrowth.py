@@ -4,11 +4,11 @@ import bisect
 import os
 import time
 
+from training.launch.sizes import sizes_of
 from training.launch.slurm import own_job, sbatch, training_job
 from training.launch.slurm.gpu_model import GpuModel, asking_for
-from training.run.sizes import sizes_of
-from training.run.spec import RunSpec
 from training.store.attempts import Attempt
+from training.store.run.spec import RunSpec
 
 # A start that Slurm expects within this time counts as now: its clock is not this node's.
 NOW_SECONDS = 20

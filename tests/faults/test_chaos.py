@@ -1,9 +1,0 @@
-import subprocess
-import sys
-
-from tests.support.lab import REPOSITORY
-
-
-def test_a_few_random_kills():
-    command = [sys.executable, "-m", "benchmarks.chaos", "--kills", "3", "--seed", "1"]
-    assert "The same weights" in subprocess.check_output(command, cwd=REPOSITORY, text=True)

@@ -1,0 +1,1 @@
+"""From a user's files to a step's batch: `reading`, then `tokenizing`, then `batches`."""

@@ -1,0 +1,1 @@
+"""Measures a model: its loss, benchmark tasks and text samples."""

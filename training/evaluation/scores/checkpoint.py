@@ -1,0 +1,72 @@
+"""All that is measured on one checkpoint, outside the trainer."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+from training.engine.process import forbid_tf32
+from training.evaluation.scores.loss import evaluate_loss, evaluated_pairs, kinds_of_weights, with_average
+from training.evaluation.scores.tasks import generate_samples, score_tasks
+from training.evaluation.unsharded.model import load_model
+from training.evaluation.unsharded.scorer import Scorer
+from training.evaluation.unsharded.speech import stop_ids, tokenizer_as_trained
+from training.evaluation.unsharded.weights import StoredWeights
+from training.fingerprint import fingerprint
+from training.settings.resolved import EngineSpec
+from training.store.attempts import setup_of
+from training.store.backends import read_backends
+from training.store.checkpoints import Checkpoint
+from training.store.run.spec import RunSpec, Split
+
+
+def evaluate_checkpoint(
+    spec: RunSpec, checkpoint: Checkpoint, split: Split, gpus: int, partial: dict[str, Any] | None = None
+) -> Iterator[dict[str, Any]]:
+    """Yields what it has before each part that may fail, and the whole at the end. It goes on from `partial`."""
+    trained_on = setup_of(checkpoint).get("hardware", {}).get("device") or spec.settings.resources.device
+    backends = read_backends(checkpoint.lineage, trained_on) or _presumed_backends(spec, trained_on)
+    torch.set_num_threads(backends["cpu_threads"])
+    forbid_tf32()
+    devices = [torch.device("cuda", index) for index in range(gpus)] or [torch.device("cpu")]
+    precision = backends["precision"]
+
+    loaded: dict[bool, Any] = {}
+
+    def load(averaged: bool) -> Any:
+        if averaged not in loaded:
+            loaded.clear()  # one model at a time
+            weights = StoredWeights(checkpoint, averaged=averaged)
+            loaded[averaged] = load_model(spec.engine, weights, devices, precision, checkpoint.results)
+        return loaded[averaged]
+
+    if not (outcome := partial):
+        scorer = Scorer(spec.engine, devices, precision, checkpoint.results)
+        if spec.references:
+            device = torch.cuda.get_device_name(0) if gpus else backends["cpu_threads"]
+            folder = spec.references / fingerprint(precision, device)
+            scorer.provide_references(folder, evaluated_pairs(spec, split), spec.read_in_place)
+        outcome = with_average(lambda averaged: evaluate_loss(spec, split, scorer.sums_of(load(averaged))), spec)
+        assert outcome
+    model = load(kinds_of_weights(spec)[-1])
+    settings, engine = spec.settings.evaluation, spec.engine
+    if split == "validation" and settings.generation and "samples" not in outcome:
+        yield outcome | {"lacks": "samples"}
+        tokenizer, options = _prompting(engine)
+        outcome["samples"] = generate_samples(model, tokenizer, settings.generation, engine.sequence_length, **options)
+    if split == "validation" and settings.tasks:
+        yield outcome | {"lacks": "task scores"}
+        tokenizer, options = _prompting(engine)
+        outcome["rows"] += score_tasks(model, tokenizer, settings.tasks, settings.micro_batch_size, **options)
+    yield outcome
+
+
+def _prompting(spec: EngineSpec) -> tuple[Any, dict[str, Any]]:
+    return tokenizer_as_trained(spec), {"stops": stop_ids(spec), "is_chat_model": spec.is_chat_model}
+
+
+def _presumed_backends(spec: RunSpec, device: str) -> dict[str, Any]:
+    """For a run whose notes of them are all lost."""
+    precision = spec.settings.train.precision
+    usual = "bf16-mixed" if device == "cuda" else "fp32"
+    return {"precision": usual if precision == "auto" else precision, "cpu_threads": 1}

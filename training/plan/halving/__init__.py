@@ -1,0 +1,1 @@
+"""Stops the worse runs of a sweep early."""

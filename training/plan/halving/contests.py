@@ -1,0 +1,146 @@
+"""Which runs a halving compares with each other, and whether their losses can be compared at all."""
+
+from collections import defaultdict
+from dataclasses import dataclass
+from typing import Any
+
+from training.data.batches.sizes import sequences_between
+from training.errors import UserError
+from training.fingerprint import fingerprint
+from training.plan.identity import training_identity, written_identity
+from training.plan.runs import PlannedRun
+from training.settings.halving import Halving
+
+Contender = list[str]
+"""The names of runs that differ only in their seed. They go on or stop together."""
+
+WAYS_OUT = "List the key that they differ in under halving.within, or leave one out with `halving: null`"
+_ABSENT = "(absent)"
+
+
+@dataclass(frozen=True)
+class Contest:
+    halving: Halving
+    contenders: list[Contender]
+    metric: str
+
+
+def find_contests(runs: dict[str, PlannedRun]) -> list[Contest]:
+    """One for all runs, or one for each combination of the values that `halving.within` names."""
+    entrants = _entrants(runs)
+    if not entrants:
+        return []
+    halving = entrants[0].spec.settings.halving
+    assert halving
+    for run in entrants:
+        _require_fit(run, entrants[0], halving)
+    contests = []
+    for rivals in _grouped(entrants, halving.within):
+        _require_comparable(rivals)
+        # A tokenizer with shorter tokens has the lower loss per token, however well the text is predicted.
+        metric = (
+            "bits_per_byte" if len({fingerprint(run.prepared.tokenizer.identity) for run in rivals}) > 1 else "loss"
+        )
+        contenders = defaultdict(list)
+        for run in rivals:
+            contenders[_apart_from_seed(run, runs)].append(run.spec.name)
+        contests.append(Contest(halving, list(contenders.values()), metric))
+        rivals[0].notices.extend(_doubts(contests[-1], rivals))
+    return contests
+
+
+def _entrants(runs: dict[str, PlannedRun]) -> list[PlannedRun]:
+    """A run that goes on from an entrant is not compared itself: it is trained if that one gets far enough."""
+    entrants, followers = {}, set()
+    for name, run in runs.items():
+        origin = run.spec.settings.origin
+        if origin and (origin.run in entrants or origin.run in followers):
+            followers.add(name)
+        elif run.spec.settings.halving:
+            entrants[name] = run
+    return list(entrants.values())
+
+
+def _require_fit(run: PlannedRun, first: PlannedRun, halving: Halving) -> None:
+    name, settings, trajectory = run.spec.name, run.spec.settings, run.spec.trajectory
+    if settings.halving != halving:
+        raise UserError(
+            f"halving: runs {first.spec.name} and {name} have different ones. Write it once for the whole file; a run "
+            "stays out of it with `halving: null`"
+        )
+    if not settings.validates:
+        raise UserError(f"halving: compares validation losses, so run {name} needs data.validation or data.holdout")
+    if settings.rollback:
+        raise UserError(
+            f"halving: run {name} cannot have `rollback` too, which could undo a loss that others were stopped for. "
+            "Remove one of the two, or leave the run out with `halving: null`"
+        )
+    if outside := [step for step in halving.at_steps if not trajectory.start < step < trajectory.steps]:
+        raise UserError(
+            f"halving.at_steps: run {name} trains steps {trajectory.start + 1} to {trajectory.steps}, so it cannot be "
+            f"stopped early at step {outside[0]}. Choose another step, or leave the run out with `halving: null`"
+        )
+
+
+def _grouped(runs: list[PlannedRun], keys: list[str]) -> list[list[PlannedRun]]:
+    written = [run.spec.settings.as_written() if keys else {} for run in runs]
+    for key in keys:
+        if all(_value_at(values, key) is _ABSENT for values in written):
+            raise UserError(f"halving.within: no run has a setting {key}")
+    groups = defaultdict(list)
+    for run, values in zip(runs, written, strict=True):
+        groups[fingerprint([_value_at(values, key) for key in keys])].append(run)
+    return list(groups.values())
+
+
+def _value_at(values: Any, key: str) -> Any:
+    for part in key.split("."):
+        values = values.get(part, _ABSENT) if isinstance(values, dict) else _ABSENT
+    return values
+
+
+def _require_comparable(rivals: list[PlannedRun]) -> None:
+    first = _yardstick(rivals[0])
+    for run in rivals[1:]:
+        if differing := [key for key, value in _yardstick(run).items() if value != first[key]]:
+            raise UserError(
+                f"halving: the validation losses of runs {rivals[0].spec.name} and {run.spec.name} cannot be compared, "
+                f"since they differ in {differing[0]}. {WAYS_OUT}"
+            )
+
+
+def _yardstick(run: PlannedRun) -> dict[str, Any]:
+    """What a validation loss depends on, apart from the model."""
+    settings, data = run.spec.settings, run.spec.settings.data
+    held_out = data.training_sources() if data.holdout else []
+    return {
+        "data.validation": run.prepared.source_identities(data.validation),
+        "data.holdout": data.holdout,
+        "the sources that data.holdout takes from": run.prepared.source_identities(held_out),
+        "the tokenizer": None
+        if settings.objective.name in ("cross_entropy", "distill")
+        else run.prepared.tokenizer.identity,
+        "data.sequence_length": data.sequence_length,
+        "data.batching": [data.batching_of(name) for name in held_out + data.validation],
+        "evaluation.samples": settings.evaluation.samples,
+        "objective": run.prepared.objective_identity,
+    }
+
+
+def _apart_from_seed(run: PlannedRun, runs: dict[str, PlannedRun]) -> str:
+    trajectory, origin = run.spec.trajectory, run.spec.settings.origin
+    parent = origin and [_apart_from_seed(runs[origin.run], runs), run.spec.ancestors[0].steps, origin.load]
+    identity = training_identity(written_identity(run.prepared), run.spec.engine.determinism)
+    return fingerprint(identity | {"seed": None}, trajectory.name(trajectory.steps), parent)
+
+
+def _doubts(contest: Contest, rivals: list[PlannedRun]) -> list[str]:
+    halving, count = contest.halving, len(contest.contenders)
+    if halving.places(count) == count:
+        why = f"{halving.keep} of {count} is rounded up to all" if count > 1 else "no other setting competes with it"
+        return [f"warning: halving: run {rivals[0].spec.name} is compared with nothing, since {why}"]
+    for step in halving.at_steps:
+        seen = {sequences_between(run.spec.settings.train, 0, step) for run in rivals}
+        if len(seen) > 1:
+            return [f"warning: halving: at step {step}, runs with larger batches have the advantage of more tokens"]
+    return []

@@ -1,1 +1,0 @@
-"""The stages that compute, beside training. Each is the function `run` of its module."""

@@ -1,0 +1,1 @@
+"""All that exists only to open what an earlier release has stored."""

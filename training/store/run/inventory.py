@@ -1,0 +1,195 @@
+"""What the store holds of one run at one moment, and what it lacks."""
+
+import bisect
+from functools import cached_property
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from training.errors import UserError
+from training.store.attempts import Attempt
+from training.store.chains import Stretch
+from training.store.checkpoints import Checkpoint
+from training.store.evaluation_history import Covered, validation_history
+from training.store.files import read_checked_json
+from training.store.ranking import METHOD, overall
+from training.store.run.spec import EXPORT_SUMMARY, RunSpec, Split
+from training.store.store import Store
+
+Point = tuple[int, Split]
+RELEASED = "which also counted documents that are cut off or like training data"
+
+
+class Evaluation(NamedTuple):
+    content: dict[str, Any]
+    earlier_code: str | None
+    """None if the present code made it."""
+
+
+def partial_key(key: str) -> str:
+    """Where an evaluation lies while it has its loss but lacks its samples or its task scores."""
+    return f"{key}-partial"
+
+
+class Inventory:
+    def __init__(self, spec: RunSpec, store: Store | None = None) -> None:
+        spec = spec.current()
+        self.spec, self._store = spec, store or Store(spec.store)
+        self.chain = spec.trajectory.chain()
+        head = self.chain.head
+        self.final = head if head and head.step == spec.trajectory.steps else None
+
+    @cached_property
+    def diverged(self) -> bool:
+        head = self.chain.head
+        return bool(head and head.diverged) or any(trajectory.divergence() for trajectory in self.spec.ancestors)
+
+    @cached_property
+    def is_trained(self) -> bool:
+        """The last weights may be gone once the model is exported."""
+        return bool(self.final and (self.final.has("weights") or self.is_exported))
+
+    def how_to_restore(self, checkpoint: Checkpoint) -> str:
+        attempt = Attempt.that_wrote(checkpoint)
+        ranks = attempt.note("start").get("ranks") if attempt and not self.spec.engine.exact else None
+        return (
+            "Once the run has finished, Snakemake trains the steps again if checkpoint.restore_hours allows it. That "
+            f"takes the same kind of device{f' and {ranks} rank(s)' if ranks else ''}."
+        )
+
+    def kept(self, step: int) -> Checkpoint | None:
+        checkpoint = self.chain.own.get(step)
+        return checkpoint if checkpoint and checkpoint.has("weights") else None
+
+    def results_at(self, step: int) -> Path | None:
+        if checkpoint := self.chain.own.get(step):
+            return checkpoint.results
+        # In format 1 the trainer's own evaluations need no checkpoint, and belong to the next one.
+        index = bisect.bisect(self.chain.checkpoints, step, key=lambda checkpoint: checkpoint.step)
+        is_format_1 = any(checkpoint.is_format_1 for checkpoint in self.chain.checkpoints[index : index + 1])
+        return self.spec.trajectory.format_1_place(step).results if is_format_1 else None
+
+    def result(self, step: int, key: str) -> dict[str, Any] | None:
+        return read_checked_json(folder / f"{key}.json") if (folder := self.results_at(step)) else None
+
+    @cached_property
+    def points(self) -> list[Point]:
+        """Where the settings ask for an evaluation."""
+        return [(step, split) for split in self.spec.evaluation_keys for step in self.spec.evaluation_steps(split)]
+
+    @cached_property
+    def evaluations(self) -> dict[Point, Evaluation]:
+        """Where the present code has made none, that of earlier code stands in."""
+        keys_by_code = [(None, self.spec.evaluation_keys), *self.spec.earlier_evaluation_keys.items()]
+        found = {}
+        for step, split in self.points if self.chain.head else ():
+            for code, keys in keys_by_code:
+                key = keys.get(split)
+                if key and (content := self.result(step, key) or self.result(step, partial_key(key))):
+                    found[step, split] = Evaluation(content, code or (RELEASED if self.is_outdated(content) else None))
+                    break
+        return found
+
+    def is_outdated(self, evaluation: dict[str, Any]) -> bool:
+        """Whether a release has made it, on documents that no longer count."""
+        return not METHOD.items() <= evaluation.items() and self._sets_documents_aside
+
+    @cached_property
+    def _sets_documents_aside(self) -> bool:
+        rows = (read_checked_json(self.spec.check / "check.json") or {}).get("sources", [])
+        return any(row.get("set_aside") or row.get("too_long") for row in rows if row["role"] != "train")
+
+    def rows_from_other_validations(self, step: int) -> list[dict[str, Any]]:
+        """For a gap: what was measured there on the same sources, when the run had more or fewer."""
+        wanted, rows = dict(self.spec.validations.get(self.spec.evaluation_keys["validation"], {})), []
+        for key, covered in self._other_validations.items():
+            if (same := {name for name, _ in wanted.items() & covered.items()}) and (found := self.result(step, key)):
+                rows += [row for row in found["rows"] if row["source"] in same]
+                wanted = {name: value for name, value in wanted.items() if name not in same}
+        return rows
+
+    @cached_property
+    def _other_validations(self) -> dict[str, Covered]:
+        return validation_history(self.spec.trajectory.lineage) | self.spec.validations
+
+    @cached_property
+    def partial_evaluations(self) -> dict[Point, dict[str, Any]]:
+        """Each says what it `lacks` and, once that has failed, the `failure`."""
+        return {point: made.content for point, made in self.evaluations.items() if "lacks" in made.content}
+
+    @property
+    def due_evaluations(self) -> list[Point]:
+        """Those that the present code has yet to make, whether it still can or not."""
+        made = {point for point, each in self.evaluations.items() if not each.earlier_code}
+        return [point for point in self.points if point not in made or point in self.partial_evaluations]
+
+    @cached_property
+    def gaps(self) -> list[Point]:
+        """Evaluations that are missing although training is past them, and whose weights are not kept."""
+        reached = self.chain.head.step if self.chain.head else -1
+        passed = [(step, split) for step, split in self.points if step < reached + self.is_trained]
+        return [point for point in passed if point not in self.evaluations and not self.kept(point[0])]
+
+    @property
+    def lost_evaluations(self) -> list[Point]:
+        """The gaps at which there was an evaluation once, as opposed to those that new settings ask for."""
+        return [(step, split) for step, split in self.gaps if self._was_evaluated(step, split)]
+
+    @cached_property
+    def lost_stretches(self) -> list[Stretch]:
+        return self.chain.lost_stretches()
+
+    @cached_property
+    def validation_losses(self) -> dict[int, float]:
+        """Of the weights that are exported. Figures from other documents cannot be ranked with today's."""
+        found = {step: made for (step, split), made in self.evaluations.items() if split == "validation"}
+        found = {step: made for step, made in found.items() if made.earlier_code != RELEASED} or found
+        losses = {step: overall(made.content, averaged=self.spec.claim.ranks_averaged) for step, made in found.items()}
+        return {step: loss for step, loss in losses.items() if loss is not None}
+
+    @property
+    def step_to_export(self) -> int | None:
+        """None if the best is asked for and there is no finite validation loss."""
+        if self.spec.settings.export.which == "last":
+            return self.spec.trajectory.steps
+        return min(self.validation_losses, key=lambda step: self.validation_losses[step], default=None)
+
+    @property
+    def export(self) -> Path | None:
+        """Where the export lies or belongs."""
+        return self.final.results / self.spec.export_key if self.final else None
+
+    @cached_property
+    def export_summary(self) -> dict[str, Any]:
+        """Empty unless the export is whole, and of the step that the settings ask for."""
+        if not (self.export and self._store.holds(self.export)):
+            return {}
+        summary = read_checked_json(self.export / EXPORT_SUMMARY) or {}
+        is_known = self.spec.settings.export.which == "best" and summary.get("step") in self.validation_losses
+        return {} if is_known and summary["step"] != self.step_to_export else summary
+
+    @property
+    def is_exported(self) -> bool:
+        return bool(self.export_summary)
+
+    def _was_evaluated(self, step: int, split: Split) -> bool:
+        checkpoint, key = self.chain.own.get(step), self.spec.evaluation_keys[split]
+        if not (checkpoint and (record := checkpoint.record)):
+            return checkpoint is not None
+        return key in record.awaited or any(checkpoint.results.glob(f"{key}.*"))  # a damaged file, or its lock
+
+
+def kept_steps(run: Inventory) -> list[int]:
+    return [step for step in run.chain.own if run.kept(step)]
+
+
+def kept_checkpoint(run: Inventory, step: int | None) -> Checkpoint:
+    """Without a step, the newest that is kept."""
+    steps, name = kept_steps(run), run.spec.name
+    if not steps:
+        raise UserError(f"run {name} has no kept step yet")
+    if checkpoint := run.kept(steps[-1] if step is None else step):
+        return checkpoint
+    raise UserError(
+        f"run {name}: step {step} is not kept; the kept steps are {', '.join(map(str, steps))}. "
+        "To keep more of a run, set checkpoint.keep_every_steps before it trains"
+    )

@@ -1,0 +1,160 @@
+"""One run with every name resolved to a path: all that a job needs, frozen when the job is planned."""
+
+from pathlib import Path
+from typing import Literal
+
+from pydantic import AliasChoices, BaseModel, Field, ValidationError
+
+from training.settings.resolved import DataSpec, EngineSpec
+from training.settings.run import Settings
+from training.store.attempts import Job
+from training.store.checkpoints import Checkpoint
+from training.store.evaluation_history import Covered
+from training.store.hashes import Stamp
+from training.store.retention import Claim
+from training.store.trajectory import Trajectory
+
+Split = Literal["validation", "test"]
+WHOLE_MODEL = "whole-model"  # the export that a run with `load: weights` starts from
+EXPORT_SUMMARY = "samerun.json"  # in an export: its step and the digest of its weights
+
+
+class RunSpec(BaseModel, frozen=True):
+    name: str
+    settings: Settings
+    engine: EngineSpec
+    data: DataSpec
+    claim: Claim
+    """Its trajectory, and which checkpoints it wants kept."""
+    ancestors: list[Trajectory] = []
+    """The runs that this one goes on from, nearest first, each up to the step at which it is left."""
+    weights_at: list[int] = Field(default=[], validation_alias=AliasChoices("weights_at", "snapshots"))
+    """Steps whose weights are committed because this run or one that shares them waits for them."""
+    records_at: list[int] = []
+    """Steps that are committed without any tensors."""
+    pause_at: int | None = None
+    """A step before the last at which its job saves and ends, such as the one at which a halving compares it."""
+    cores: int = 1
+    """Its share of this machine's cores, if it is to fill them with ranks."""
+    halved: str | None = None
+    """Why it does not go on, if a halving has left it behind."""
+    evaluation_keys: dict[Split, str] = {}
+    earlier_evaluation_keys: dict[str, dict[Split, str]] = {}
+    """By the name of other evaluation code, newest first: the keys that it gave the same evaluations."""
+    validations: dict[str, Covered] = {}
+    """By key, the sources of its validation, and of those that it may have had before."""
+    faults: list[str] | None = None
+    """What a release would have got wrong in it. None in the spec of such a release."""
+    export_key: str
+    check: Path
+    references: Path | None = None
+    """For preference pairs: the entry with the log-probabilities that the starting model gives them."""
+    read_in_place: dict[str, Stamp] = {}
+    """The user's files that jobs read where they lie, as they were when they were hashed."""
+    task_files: dict[str, Stamp] = {}
+    """The same for those that only evaluations read."""
+    probes: dict[str, str] = {}
+    """By name, each probe's function within the snapshot."""
+    provenance: dict = {}
+    code: Path
+    """The snapshot of the source that jobs run from."""
+    store: Path
+    results: Path
+    experiment: str | None = None
+    """Its id in the store."""
+
+    @classmethod
+    def read(cls, path: Path) -> "RunSpec":
+        return cls.model_validate_json(path.read_bytes()).current()
+
+    @classmethod
+    def read_if_sound(cls, path: Path) -> "RunSpec | None":
+        """For looking at a run that an earlier call planned, perhaps with another version of samerun."""
+        try:
+            return cls.model_validate_json(path.read_bytes(), extra="ignore").current()
+        except (FileNotFoundError, ValidationError):
+            return None
+
+    def on(self, trajectory: Trajectory) -> "RunSpec":
+        return self if trajectory is self.trajectory else self.model_copy(update={"claim": self.claim.on(trajectory)})
+
+    def current(self) -> "RunSpec":
+        """The run after the rollbacks that have been noted since, its own and those of the runs it goes on from."""
+        spec, ancestors = self.on(self.trajectory.current()), [trajectory.current() for trajectory in self.ancestors]
+        return spec if ancestors == self.ancestors else spec.model_copy(update={"ancestors": ancestors})
+
+    @property
+    def trajectory(self) -> Trajectory:
+        return self.claim.trajectory
+
+    @property
+    def token_files(self) -> dict[str, Stamp]:
+        """Of `read_in_place`, those that training goes on reading after its start."""
+        sources = self.data.sources.values()
+        paths = {path for source in sources for path in source.in_place.values()}
+        paths |= {prefix + suffix for source in sources for prefix in source.megatron for suffix in (".bin", ".idx")}
+        return {path: self.read_in_place[path] for path in paths}
+
+    @property
+    def goal(self) -> int:
+        """The step that it is to be trained to for now."""
+        return self.trajectory.steps if self.pause_at is None else self.pause_at
+
+    @property
+    def job(self) -> Job:
+        return Job.of(self.trajectory)
+
+    @property
+    def takes_over(self) -> bool:
+        """Whether training begins with another run's optimizer, step and positions in the data."""
+        return self.settings.origin is not None and self.settings.origin.load == "all"
+
+    def origin_checkpoint(self) -> Checkpoint | None:
+        """The one that it has begun with or, before that, would begin with."""
+        if not self.takes_over:
+            return None
+        begun = (each for each in self.trajectory.chain().checkpoints if each.step == self.trajectory.start)
+        return next(begun, None) or self.resumable_origin() or self.ancestors[0].final()
+
+    def resumable_origin(self) -> Checkpoint | None:
+        found = self.ancestors[0].resume_checkpoint() if self.takes_over else None
+        return found if found and found.step == self.trajectory.start else None
+
+    def divergence(self) -> Checkpoint | None:
+        """Where this run, or one that it depends on, ended with a non-finite loss."""
+        return next(filter(None, (trajectory.divergence() for trajectory in (self.trajectory, *self.ancestors))), None)
+
+    def checkpoint_steps(self) -> list[int]:
+        checkpoint, trajectory = self.settings.checkpoint, self.trajectory
+        intervals = (checkpoint.every_steps, checkpoint.keep_every_steps)
+        between = {step for every in intervals for step in multiples(every, trajectory.start, trajectory.steps)}
+        return sorted({*between, trajectory.steps})
+
+    def weight_steps(self) -> list[int]:
+        """After a rollback, steps come again for which the plan had a result already, or another run's job."""
+        if self.trajectory.rollbacks and (self.claim.checkpoint.keep_best or not self.settings.evaluation.inline):
+            return [*self.weights_at, *(step for steps in self.claim.awaited.values() for step in steps)]
+        return list(self.weights_at)
+
+    def evaluation_steps(self, split: Split) -> list[int]:
+        if split not in self.evaluation_keys:
+            return []
+        evaluation, trajectory = self.settings.evaluation, self.trajectory
+        if split == "test":
+            return [trajectory.steps]
+        at_start = [0] if evaluation.at_start and trajectory.start == 0 else []
+        between = {*multiples(evaluation.every_steps, trajectory.start, trajectory.steps), *self.halving_steps()}
+        return [*at_start, *sorted(between), trajectory.steps]
+
+    def halving_steps(self) -> list[int]:
+        halving, trajectory = self.settings.halving, self.trajectory
+        return [step for step in halving.at_steps if trajectory.start < step < trajectory.steps] if halving else []
+
+
+def whole_model(trajectory: Trajectory) -> Path:
+    """Named by the step alone, since a plan has to name it before the bits are known."""
+    return trajectory.lineage / "results" / trajectory.planned_name(trajectory.steps) / WHOLE_MODEL
+
+
+def multiples(every: int | None, after: int, before: int) -> range:
+    return range((after // every + 1) * every, before, every) if every else range(0)
