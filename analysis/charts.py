@@ -148,7 +148,7 @@ def _sources(runs: list[Run], shown: str) -> Iterator[Chart]:
 def _tasks(runs: list[Run]) -> Iterator[Chart]:
     if not (scores := _validated(runs, of_tasks=True)):
         return
-    found = {}
+    found: dict[tuple[str, ...], pd.Series] = {}
     for run in runs:
         rows = run.evaluations[run.evaluations.split == "validation"].set_index("step")
         found |= {(run.name, *score): curve for score, curve in rows.groupby(["source", "metric"]).value}

@@ -46,6 +46,7 @@ class Call:
             else:
                 self._overrides = dict(config)
         self.wants_report = self._interrupted = self._has_asked_slurm = False
+        self.is_dry = workflow.output_settings.dryrun
         self._graphs: list[JobGraph] = []
         gc.set_threshold(100_000)  # a large plan and its jobs live to the end, and need not be searched for garbage
         sys.setrecursionlimit(max(sys.getrecursionlimit(), 20_000))  # Snakemake walks a chain of jobs recursively

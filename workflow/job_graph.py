@@ -1,7 +1,7 @@
 """One plan as Snakemake's graph of jobs.
 
 Snakemake goes by the times of files, and the plan by what the store holds. One file joins the two: the stamp, which is
-written with each plan. It is an input of every job, and `ancient` for those that are not stale.
+written with each plan. A stale job whose output exists has it as an input, and so runs again.
 """
 
 import os
@@ -37,7 +37,7 @@ class JobGraph:
             write_text(self._stamp, uuid.uuid4().hex)
         self._add_whole_stages()
 
-    def inputs(self, action: Action, after: Collection[str], outputs: Iterable[Path] = ()) -> list[str]:
+    def inputs(self, action: Action, after: Collection[str], outputs: Collection[Path] = ()) -> list[str]:
         """What the action needs, and the `all` jobs of the stages in `after`. `outputs` lie beside its receipt."""
         BOARD.labels[action.id] = action.label
         stamp, is_stale = [str(self._stamp)] * self._has_files, action in self._stale
@@ -46,9 +46,10 @@ class JobGraph:
         stored = self.receipts(each for each in whole if each not in self._stale and self._has_files)
         if not is_stale:
             return ancient(stored + stamp)
-        self._outdate(self._planner.receipt(action), *outputs)
+        if present := list(filter(Path.exists, (self._planner.receipt(action), *outputs))):
+            self._outdate(*present)
         unknown = [each for each in whole if each in self._unknown and action in self._unknown]
-        return [*self.receipts([*action.needs, *unknown]), *ancient(stored), *stamp]
+        return [*self.receipts([*action.needs, *unknown]), *ancient(stored), *(stamp if present or outputs else [])]
 
     def receipts(self, actions: Iterable[Action]) -> list[str]:
         return [str(self._planner.receipt(action)) for action in actions]
@@ -104,7 +105,7 @@ class JobGraph:
 
     def _outdate(self, *outputs: Path) -> None:
         """Clocks are coarse, and differ between hosts."""
-        for output in outputs if self._has_files else ():
+        for output in outputs:
             for path in filter(Path.exists, (output, output / ".snakemake_timestamp")):
                 if path.stat().st_mtime >= (stamped := self._stamp.stat().st_mtime):
                     os.utime(path, (stamped - 2, stamped - 2))

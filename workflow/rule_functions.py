@@ -10,6 +10,7 @@ from typing import Any
 from call import Call, plain_exit
 from targets import RunTarget, run_targets
 
+from training.launch.side_jobs import IDLE_BYTES
 from training.launch.slurm.sbatch import RESOURCE_NAMES, flags
 from training.plan.actions import ALL
 
@@ -87,13 +88,17 @@ class RuleFunctions:
     def environment(self, wildcards: Any) -> str:
         return self._call.environment
 
-    def cores(self, stage: str) -> Callable[[Any], int]:
+    def cores(self, stage: str) -> Callable[[Any], int] | int:
+        if self._call.is_dry:
+            return 1
         return _for_snakemake(
             lambda wildcards: self._call.slurm_request(stage, wildcards.job).get("cpus-per-task") or 1
         )
 
-    def slurm_resources(self, stage: str) -> dict[str, Callable[[Any], Any]]:
+    def slurm_resources(self, stage: str) -> dict[str, Any]:
         """From `resources.jobs` in the settings, or else estimated from the work. `--set-resources` wins."""
+        if self._call.is_dry:  # it is on no cluster, and a large sweep would take half as long again
+            return {"mem_mb": IDLE_BYTES >> 20}
 
         def resource(option: str) -> Callable[[Any], Any]:
             def value(wildcards: Any) -> Any:
