@@ -38,6 +38,7 @@ def test_the_default_experiment_in_apptainer_through_a_preemption(cluster, new_l
     for each in (lab, plain):
         each.settings.values = yaml.safe_load((REPOSITORY / "config.yaml").read_text())
         each.set({"train.steps": 50, "evaluation.at_start": False})
+        each.set({"resources": {"device": "cpu", "devices_per_node": 2}})  # the image's torch is built for CPUs
     mounts = [*sandbox(tmp_path / "image"), str(faults.folder), str(REPOSITORY / "tests")]
     container = {"image": str(tmp_path / "image"), "python": sys.executable, "mounts": mounts}
     lab.set({"resources.partition": "gpu", "resources.container": container | {"options": ["--no-privs"]}})
