@@ -112,9 +112,9 @@ class Preparer:
             run.user_code | run.imported_code | run.objective_identity,
         )
         entry = self._inputs.store.entry("checks", key, self.check_code(run.token_code))
-        if corrects := was_checked_wrongly(settings, run.engine, entry):
-            key = fingerprint(key, "corrected")
-            entry = self._inputs.store.entry("checks", key, entry.name)
+        corrected = self._inputs.store.entry("checks", fingerprint(key, "corrected"), entry.name)
+        if corrects := corrected.exists() or was_checked_wrongly(settings, run.engine, entry):  # gc takes the wrong one
+            key, entry = corrected.parent.name, corrected
         if entry in self._checks:
             return Check(self._checks[entry], entry, corrects)
         surroundings = settings.resources.model_dump(mode="json", include={"container", "setup"})
