@@ -35,6 +35,8 @@ def _run_data(run: Run, colour: str) -> dict[str, Any]:
         "flopsPerToken": run.manifest["flops_per_token"],
         "clock": {"step": _numbers(run.clock.index, 12)} | {key: _numbers(run.clock[key], 9) for key in run.clock},
         "allocations": run.manifest["allocations"],
+        "faults": run.faults,
+        "slowNodes": run.slow_nodes,
         "events": events(run),
         "norms": {
             tensor: {

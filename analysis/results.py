@@ -18,6 +18,7 @@ FORMAT = 1
 NOISY_CURVES = ("loss", "grad_norm", "tokens_per_second", "mfu")
 CURVES = ("lr", *NOISY_CURVES)
 METRICS = {"step": "int64"} | dict.fromkeys([*CURVES, "tokens_seen", "step_seconds"], "double")
+NO_PARTS = (*METRICS, "perplexity", "batch", "digest")  # any other column is the objective's
 EVALUATIONS = {"step": "int64", "split": "string", "source": "string", "metric": "string", "value": "double"}
 NORMS = {"step": "int64", "parameter": "string", "tensor": "string", "mean": "double", "l2": "double"}
 PROBES = {"step": "int64", "name": "string", "value": "double"}
@@ -79,6 +80,15 @@ class Run:
     @property
     def rollbacks(self) -> list[dict[str, Any]]:
         return self.manifest.get("rollbacks") or []
+
+    @property
+    def faults(self) -> list[dict[str, Any]]:
+        """What failed audits have found."""
+        return self.manifest.get("audits", {}).get("faults", [])
+
+    @property
+    def slow_nodes(self) -> list[dict[str, Any]]:
+        return self.manifest.get("slow_nodes", [])
 
     @cached_property
     def validation(self) -> pd.Series:
@@ -146,7 +156,7 @@ def read_together(folders: dict[str, Path]) -> Experiment:
 
 def read_run(folder: Path, buckets: int) -> Run:
     manifest = read_versioned(folder / "manifest.json")
-    parts = [name for name in read_header(folder / "metrics.csv") if name not in (*METRICS, "perplexity", "batch")]
+    parts = [name for name in read_header(folder / "metrics.csv") if name not in NO_PARTS]
     metrics = read_table(folder / "metrics.csv", METRICS | dict.fromkeys(parts, "double")).set_index("step")
     evaluations = read_table(folder / "evaluations.csv", EVALUATIONS)
     norms = read_table(folder / "norms.csv", NORMS)

@@ -1,6 +1,6 @@
 """What samerun costs beside the steps, each as a ratio to something measured in the same run.
 
-python -m benchmarks.overheads [planning] [start] [saving] [memory]
+python -m benchmarks.overheads [planning] [start] [saving] [checking] [memory]
 """
 
 import contextlib
@@ -25,6 +25,7 @@ from training.store.run.spec import RunSpec
 
 ROUNDS = 3
 QUIET = {"evaluation": {"every_steps": None, "at_start": False}, "schedule": {"name": "constant"}}
+ONE_RANK = {"resources.devices_per_node": 1}
 IMPORTS = "import os, torch; from transformers import LlamaForCausalLM; os._exit(0)"
 
 
@@ -46,6 +47,18 @@ def train(spec: RunSpec, run_file: Path) -> Iterator[int]:
         for attempt in spec.job.attempts()[-1:]:
             yield from attempt.note("processes").get("pids", [])[:1]
         time.sleep(0.2)
+
+
+def alone(spec: RunSpec) -> Any:
+    """Makes this process the only rank, and returns its device."""
+    import torch
+
+    from training.trainer.start import join_ranks
+
+    if torch.distributed.is_initialized():
+        torch.distributed.destroy_process_group()
+    os.environ.update(RANK="0", WORLD_SIZE="1", LOCAL_RANK="0")
+    return join_ranks(spec, f"file://{spec.job.folder / 'rendezvous'}")
 
 
 def planning() -> None:
@@ -88,16 +101,14 @@ def start() -> None:
 
 def saving() -> None:
     """On the speed benchmark's second shape for the save, and on the default experiment's short steps for logging."""
-    from training.trainer.start import join_ranks, start_trainer
+    from training.trainer.start import start_trainer
     from training.trainer.watch import Flag, Watch
 
-    os.environ.update(RANK="0", WORLD_SIZE="1", LOCAL_RANK="0")
     wide = {"hidden_size": 768, "intermediate_size": 2048, "num_hidden_layers": 4, "num_attention_heads": 12}
-    small, _ = prepared({"resources.devices_per_node": 1, "seed": 2})
-    large, _ = prepared({"resources.devices_per_node": 1, "model.settings": wide, "train.global_batch_size": 4})
-    device = join_ranks(small, f"file://{Path('rendezvous').absolute()}")
+    small, _ = prepared(ONE_RANK | {"seed": 2})
+    large, _ = prepared(ONE_RANK | {"model.settings": wide, "train.global_batch_size": 4})
     for spec, steps in ((small, 40), (large, 6)):
-        trainer = start_trainer(spec, spec.job.begin_attempt("benchmark", 1, 0), device, Watch())
+        trainer = start_trainer(spec, spec.job.begin_attempt("benchmark", 1, 0), alone(spec), Watch())
         stepping, around, held, whole = 0.0, 0.0, [], []
         for step in range(1, steps + 1):
             began = time.perf_counter()
@@ -118,6 +129,31 @@ def saving() -> None:
     print(f"a save holds training up for {pause:.2f} s of the {total:.2f} s that it takes ({pause / total:.2f}x)")
 
 
+def checking() -> None:
+    """On both shapes of the speed benchmark. Every other step is audited, and so the two kinds take turns."""
+    from benchmarks.shapes import CPU_SHAPES
+    from training.settings.audit import USUAL_STEPS
+    from training.trainer.digest import WeightsDigest
+    from training.trainer.start import start_trainer
+    from training.trainer.watch import Watch
+
+    for name, shape in CPU_SHAPES.items():
+        sizes = {"model.settings": shape.settings, "data.sequence_length": shape.length}
+        spec, _ = prepared(ONE_RANK | sizes | {"train.global_batch_size": shape.rows, "audit.every_steps": 2})
+        trainer = start_trainer(spec, spec.job.begin_attempt("benchmark", 1, 0), alone(spec), Watch())
+        engine, steps, digests = trainer.engine, [], []
+        digest = WeightsDigest(engine.module, engine.device)
+        for step in range(1, 2 * ROUNDS + 2):
+            batch, began = trainer.feed.take(step), time.perf_counter()
+            with trainer.watching(step, batch) as before_update:
+                engine.step(step, batch.micro_batches, batch.terms, 1e-3, before_update=before_update)
+            steps.append(time.perf_counter() - began)
+            digests.append(timed(digest.take))
+        audited, plain = statistics.median(steps[1::2]), statistics.median(steps[2::2])
+        print(f"{name}: the digest takes {statistics.median(digests) / plain:.2%} of a step, and an audit", end=" ")
+        print(f"{audited / plain - 1:.2f} steps: {(audited / plain - 1) / USUAL_STEPS:.2%} at the default interval")
+
+
 def memory() -> None:
     peaks = []
     for seed, steps in enumerate((20, 200)):
@@ -131,7 +167,7 @@ def memory() -> None:
 
 
 if __name__ == "__main__":
-    parts = {part.__name__: part for part in (planning, start, saving, memory)}
+    parts = {part.__name__: part for part in (planning, start, saving, checking, memory)}
     for name in sys.argv[1:] or parts:
         with tempfile.TemporaryDirectory() as scratch, contextlib.chdir(scratch):
             parts[name]()

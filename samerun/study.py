@@ -10,13 +10,14 @@ from typing import TYPE_CHECKING, Any
 from samerun.results import Results
 from training.errors import UserError
 from training.launch.devices import settle_devices
+from training.plan.any_step import checkpoint_at
 from training.plan.plan import Planner
 from training.results.files import result_tables
 from training.results.manifest import FORMAT, build_manifest
-from training.settings.experiment import load_experiment
+from training.settings.experiment import load_experiment, site_defaults
 from training.store.entries import is_whole
 from training.store.files import write_json, write_text
-from training.store.run.inventory import Inventory, kept_checkpoint, kept_steps
+from training.store.run.inventory import Inventory, kept_steps
 
 if TYPE_CHECKING:
     from torch import nn
@@ -29,10 +30,12 @@ def load(
     config: Mapping[str, Any] | None = None,
     *,
     folder: str | os.PathLike[str] | None = None,
+    profile: str = "local",
 ) -> "Study":
     """The experiment that a settings file describes. `config` holds the overrides that Snakemake got by `--config`.
 
     `folder` is where Snakemake was run. By default it is the nearest one around the file that has a workflow.
+    With `profile="slurm"`, a step that is not kept is replayed as a Slurm job.
     """
     path = Path(file).expanduser().absolute()
     if path.is_dir():
@@ -41,28 +44,31 @@ def load(
     home = Path(folder or next(workflows, ".")).expanduser().resolve()
     if not home.is_dir():
         raise UserError(f"there is no folder {folder}")
+    if profile not in ("local", "slurm"):
+        raise UserError(f"there is no profile {profile}; there are local and slurm")
     with chdir(home):
-        planner = Planner(settle_devices(load_experiment([path], config), "local", strict=False))
+        experiment = load_experiment([path], config, site_defaults(profile))
+        planner = Planner(settle_devices(experiment, profile, strict=False), profile)
         if not (runs := planner.current_runs()):
             raise UserError(f"nothing has run with the settings of {file} yet; start with snakemake")
-        return Study(runs, planner.experiment.swept, home)
+        return Study(runs, planner, home)
 
 
 class Study(Results):
     """The tables hold what there was when `load` was called. `run` may be left out where there is only one."""
 
-    def __init__(self, runs: list[Inventory], swept: list[str], home: Path) -> None:
-        self._specs, self._home = {run.spec.name: run.spec for run in runs}, home
+    def __init__(self, runs: list[Inventory], planner: Planner, home: Path) -> None:
+        self._specs, self._planner, self._home = {run.spec.name: run.spec for run in runs}, planner, home
         # Not results/NAME itself, which may be older than the store, or of other settings.
         self._scratch = tempfile.TemporaryDirectory(prefix="samerun-")
-        _write_tables(runs, swept, Path(self._scratch.name))
+        _write_tables(runs, planner.experiment.swept, Path(self._scratch.name))
         super().__init__(self._scratch.name)
 
     def __repr__(self) -> str:
         return f"<samerun.Study with the runs {', '.join(self._specs)}>"
 
     def kept_steps(self, run: str | None = None) -> list[int]:
-        """The steps that `model` can load."""
+        """The steps that `model` loads without a replay."""
         return kept_steps(self._stored(run))
 
     def model(
@@ -74,9 +80,9 @@ class Study(Results):
         device: str = "cpu",
         precision: str = "fp32",
     ) -> "nn.Module":
-        """The model after a kept step, by default the newest, in eval mode. With `ema`, its averaged weights."""
+        """The model after a step, by default the newest kept, in eval mode. With `ema`, its averaged weights."""
         stored = self._stored(run)
-        spec, checkpoint = stored.spec, kept_checkpoint(stored, step)
+        spec = stored.spec
         if ema and not spec.settings.train.ema:
             raise UserError(f"run {spec.name} has no averaged weights, because train.ema is not set")
 
@@ -88,8 +94,9 @@ class Study(Results):
 
         if precision not in COMPUTE_DTYPE:
             raise UserError(f"there is no precision {precision}; there are {', '.join(COMPUTE_DTYPE)}")
-        weights = StoredWeights(checkpoint, averaged=ema)
         with chdir(self._home):
+            checkpoint = checkpoint_at(self._planner, stored, step if step is None else int(step), lambda _: False)
+            weights = StoredWeights(checkpoint, averaged=ema)
             return load_model(spec.engine, weights, [torch.device(device)], precision)
 
     def tokenizer(self, run: str | None = None) -> Any:

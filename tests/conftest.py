@@ -1,3 +1,4 @@
+import json
 import os
 import shutil
 from pathlib import Path
@@ -91,6 +92,26 @@ def edit_source(monkeypatch):
         return source
 
     return edit
+
+
+@pytest.fixture
+def bad_device(tmp_path, monkeypatch):
+    """For a lab with the objective of `bad_devices.py`. Called with None, it mends the device."""
+    file = tmp_path / "device.json"
+    monkeypatch.setenv("TEST_DEVICE", str(file))
+    return lambda fault: file.write_text(json.dumps(fault)) if fault else file.unlink()
+
+
+@pytest.fixture
+def on_sound_devices(copied_lab):
+    """The results of such a lab after so many steps on one rank."""
+    from tests.support import bad_devices
+
+    def make(steps):
+        changes = {"train.steps": steps, "evaluation.every_steps": 4, "objective.name": "device.py:loss"}
+        return copied_lab(f"sound {steps}", changes, lambda lab: bad_devices.use(lab).run_to_results()).everything()
+
+    return make
 
 
 @pytest.fixture

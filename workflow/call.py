@@ -29,7 +29,7 @@ from training.launch.terminal.board import BOARD
 from training.launch.waiting import OWNER_VARIABLE
 from training.plan.actions import STAGES, Action
 from training.plan.plan import Plan, Planner
-from training.settings.experiment import SITE_DEFAULTS, Experiment, load_experiment
+from training.settings.experiment import Experiment, load_experiment, site_defaults
 
 STOCK_SLURM, OWN_SLURM = "slurm", "samerun"
 
@@ -119,9 +119,8 @@ class Call:
         return any(method.name == "CONDA" for method in self._workflow.deployment_settings.deployment_method)
 
     def _experiment(self) -> Experiment:
-        site = SITE_DEFAULTS if self._on_slurm and SITE_DEFAULTS.exists() else None
-        written = load_experiment([Path(os.path.relpath(file)) for file in self._files], self._overrides, site)
-        launcher = "slurm" if self._on_slurm else "local"
+        launcher, files = "slurm" if self._on_slurm else "local", [Path(os.path.relpath(file)) for file in self._files]
+        written = load_experiment(files, self._overrides, site_defaults(launcher))
         experiment = settle_devices(written, launcher, own_torch=not self._uses_conda, strict=not self._only_looks)
         devices = {(run.resources.device, experiment.runs[name].resources.device) for name, run in written.runs.items()}
         if self._on_slurm and ("auto", "cpu") in devices:

@@ -34,6 +34,7 @@ function drawTimeline(view) {
       ].map(literal).join("<br>")),
     };
   });
+  traces.push(...findingTraces(rows, (moment) => (moment - start) / unit));
   const xaxis = { title: { text: `Time since the first start (${name})` } };
   const yaxis = {
     tickvals: [...rows.keys()], ticktext: rowLabels("timeline", rows.map((run) => run.name)),
@@ -42,6 +43,37 @@ function drawTimeline(view) {
   document.getElementById("timeline").style.height = `${Math.min(80 + 22 * rows.length, isPrinting() ? 900 : Infinity)}px`;
   draw("timeline", traces, { xaxis, yaxis, barmode: "overlay" });
   if (document.getElementById("sizes")) drawSizes(rows, (moment) => (moment - start) / unit, xaxis);
+}
+
+// Marks on the bars, at the moment at which each was found.
+function findingTraces(rows, place) {
+  const kinds = [
+    {
+      name: "clean audit", marker: { symbol: "line-ns-open", size: 9, color: "#111", line: { width: 1.5 } },
+      of: (run) => run.allocations.flatMap((allocation) => allocation.audits ?? []),
+      text: (audit) => `step ${whole(audit.step)}`,
+    },
+    {
+      name: "wrong bits", marker: { symbol: "x", size: 13, color: "#111", line: { color: "white", width: 1 } },
+      of: (run) => run.faults,
+      text: (fault) => `step ${whole(fault.step)}, ${fault.node ? `rank ${fault.rank} on ${fault.node}` : "no node is blamed"}`,
+    },
+    {
+      name: "slow node", marker: { symbol: "triangle-down", size: 13, color: "#ffd23f", line: { color: "#111", width: 1 } },
+      of: (run) => run.slowNodes,
+      text: (slow) => `${slow.node}, ${slow.times_as_long} times as long from step ${whole(slow.first_step)} on`,
+    },
+  ];
+  return kinds.flatMap(({ name, marker, of, text }) => {
+    const found = rows.flatMap((run, row) => of(run).map((finding) => ({ finding, row, run: run.name })));
+    if (!found.length) return [];
+    return {
+      mode: "markers", name, marker, showlegend: true, cliponaxis: false, hoverinfo: "text",
+      x: found.map(({ finding }) => place(finding.time)),
+      y: found.map(({ row }) => row),
+      hovertext: found.map(({ finding, run }) => [`${run}: ${name}`, text(finding)].map(literal).join("<br>")),
+    };
+  });
 }
 
 // Between two allocations a run has no ranks.

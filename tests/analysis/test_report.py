@@ -16,6 +16,7 @@ from analysis.report import write_report
 from tests.analysis.made_up_results import (
     TOKENS_PER_STEP,
     add_all_extras,
+    change_manifest,
     ladder_loss,
     write_every_fate,
     write_experiment,
@@ -449,6 +450,22 @@ def test_a_ladder_shows_its_law_also_on_paper_and_on_a_phone(tmp_path, open_repo
     page.evaluate("() => dispatchEvent(new Event('afterprint'))")
     assert [table["rows"] for table in page.evaluate(cells)] == [whole["rows"]]
     assert len(set(axis(page, "timeline", "yaxis")["ticktext"])) == 12
+
+
+def test_audits_faults_and_slow_nodes_are_on_the_timeline(tmp_path, open_report):
+    folder, start, node = write_run(tmp_path, "a"), 1.8e9, "<b>n2"
+    allocations = json.loads((folder / "manifest.json").read_text())["allocations"]
+    allocations[0]["audits"] = [{"step": 40, "time": start + 20}, {"step": 80, "time": start + 40}]
+    fault = {"step": 100, "node": node, "rank": 1, "back_to": 60, "time": start + 70, "job_id": "7", "device": "H100"}
+    slow = {"node": "n4", "first_step": 120, "last_step": 160, "times_as_long": 2.5, "time": start + 110, "job_id": "8"}
+    change_manifest(folder, allocations=allocations, audits={"passed": 2, "faults": [fault]}, slow_nodes=[slow])
+    write_experiment(tmp_path, ["a"])
+    page = open_report()
+    marks = {trace["name"]: trace for trace in traces(page, "timeline")}
+    seconds = [[round(60 * x) for x in marks[name]["x"]] for name in ("clean audit", "wrong bits", "slow node")]
+    assert seconds == [[20, 40], [70], [110]]
+    assert f"step 100, rank 1 on {node}" in html.unescape(marks["wrong bits"]["hovertext"][0])
+    assert node in page.inner_text(".faults") and "2.5" in page.inner_text(".slow-nodes")
 
 
 def test_markup_stays_text(tmp_path, open_report):

@@ -86,7 +86,8 @@ class Cluster:
         self.call("scontrol", "reconfigure")
 
     def nodes_of(self, job_id):
-        return self.call("scontrol", "show", "hostnames", self.call("squeue", "-h", "-j", job_id, "-o", "%N")).split()
+        nodes = self.call("squeue", "-h", "-t", "all", "-j", job_id, "-o", "%N")
+        return self.call("scontrol", "show", "hostnames", nodes).split()
 
     def ranks(self):
         """The process ids of the training tasks on this cluster, with their environments."""

@@ -35,6 +35,7 @@ def _parser() -> argparse.ArgumentParser:
     plan.add_argument("--gpu", help="such as H100 or 24G; default: as in `resources`")
     plan.add_argument("--mfu", type=float, default=0.4, help="for the hours of a run that has not started; default 0.4")
     plan.add_argument("--profile", choices=("local", "slurm"), default="local", help="slurm: with the site's defaults")
+    plan.add_argument("--step", type=int, help="show instead what it takes to get this step's weights")
     plan.add_argument("--json", action="store_true")
     add("doctor", "try out the cluster with one short job", runs=False).add_argument(
         "run", nargs="?", metavar="RUN", help="whose resources to ask for; default: the first"
@@ -52,9 +53,11 @@ def _parser() -> argparse.ArgumentParser:
     pin = add("pin", "keep a step for good")
     pin.add_argument("--step", type=int, help="default: the newest that is kept")
     pin.add_argument("--remove", action="store_true", help="take the pin away")
-    export = add("export", "write a kept step as a model", runs=False)
+    export = add("export", "write any step as a model", runs=False)
     export.add_argument("run", nargs="?", metavar="RUN", help="needed if there are several")
     export.add_argument("--step", type=int, help="default: the newest that is kept")
+    export.add_argument("--profile", choices=("local", "slurm"), default="local", help="where a replay runs")
+    export.add_argument("--yes", action="store_true", help="replay above checkpoint.restore_hours without asking")
     export.add_argument("-o", "--output", type=Path, required=True, metavar="DIR", help="a new or empty folder")
     for flag, meaning in {"--ema": "the average that train.ema keeps", "--merge-adapter": "a whole model"}.items():
         export.add_argument(flag, action=argparse.BooleanOptionalAction, help=f"{meaning}; default: as in `export`")

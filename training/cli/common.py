@@ -7,7 +7,7 @@ from training.errors import UserError
 from training.launch.devices import settle_devices
 from training.launch.terminal.table import aligned
 from training.plan.plan import Planner
-from training.settings.experiment import Experiment, load_experiment
+from training.settings.experiment import Experiment, load_experiment, site_defaults
 from training.settings.overrides import parse_overrides
 from training.store.run.spec import RunSpec
 
@@ -16,8 +16,8 @@ def read_experiment(arguments: Namespace, site: Path | None = None) -> Experimen
     return load_experiment(arguments.configfile, parse_overrides(arguments.config), site)
 
 
-def open_planner(arguments: Namespace) -> Planner:
-    return Planner(settle_devices(read_experiment(arguments), "local", strict=False))
+def open_planner(arguments: Namespace, profile: str = "local") -> Planner:
+    return Planner(settle_devices(read_experiment(arguments, site_defaults(profile)), profile, strict=False), profile)
 
 
 def chosen_names(planner: Planner, names: list[str]) -> list[str]:

@@ -13,13 +13,12 @@ from training.launch.doctor.findings import Findings
 from training.launch.doctor.visit import short_version, visit
 from training.plan.forecast.sketch import sketch_engine
 from training.plan.plan import Planner
-from training.settings.experiment import SITE_DEFAULTS
+from training.settings.experiment import SITE_DEFAULTS, site_defaults
 from training.trainer.preflight.model import describe_model
 
 
 def main(arguments: Namespace) -> None:
-    site = SITE_DEFAULTS if SITE_DEFAULTS.exists() else None
-    planner = Planner(settle_devices(read_experiment(arguments, site), "slurm"), "slurm")
+    planner = Planner(settle_devices(read_experiment(arguments, site_defaults("slurm")), "slurm"), "slurm")
     settings = planner.experiment.runs[chosen_names(planner, [arguments.run] if arguments.run else [])[0]]
     with tempfile.TemporaryDirectory() as scratch:
         model = describe_model(sketch_engine(settings, planner.store, Path(scratch)))

@@ -1,22 +1,25 @@
-"""`samerun export`: a kept step as a folder that transformers or peft loads."""
+"""`samerun export`: any step as a folder that transformers or peft loads."""
 
+import sys
 from argparse import Namespace
 from pathlib import Path
 
 from training.cli.common import chosen_names, chosen_specs, open_planner
 from training.errors import UserError
+from training.plan.any_step import checkpoint_at
+from training.plan.replays.replay import Replay
 from training.store.entries import committing
 from training.store.model_files import point_to_own_base
-from training.store.run.inventory import Inventory, kept_checkpoint
+from training.store.run.inventory import Inventory
 
 
 def main(arguments: Namespace) -> None:
-    planner = open_planner(arguments)
+    planner = open_planner(arguments, arguments.profile)
     names = chosen_names(planner, [arguments.run] if arguments.run else [])
     if len(names) > 1:
         raise UserError(f"name the run to export; there are {', '.join(names)}")
     [spec] = chosen_specs(planner, names)
-    checkpoint, settings = kept_checkpoint(Inventory(spec), arguments.step), spec.settings
+    settings = spec.settings
     averaged = settings.export.ema if arguments.ema is None else arguments.ema
     merge = settings.export.merge_adapter if arguments.merge_adapter is None else arguments.merge_adapter
     if averaged and not settings.train.ema:
@@ -26,6 +29,7 @@ def main(arguments: Namespace) -> None:
     folder: Path = arguments.output
     if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
         raise UserError(f"{folder} exists already and is not an empty folder; nothing was changed")
+    checkpoint = checkpoint_at(planner, Inventory(spec), arguments.step, lambda replay: arguments.yes or _ask(replay))
 
     from training.launch.stages.export import write_export  # late: torch takes seconds to import
 
@@ -36,3 +40,10 @@ def main(arguments: Namespace) -> None:
     except OSError as error:
         raise UserError(f"{folder}: {error.strerror or error}") from None
     print(f"Wrote {'the averaged weights of ' * averaged}step {checkpoint.step} of run {spec.name} to {folder}")
+
+
+def _ask(replay: Replay) -> bool:
+    if not sys.stdin.isatty():
+        return False
+    print(f"Step {replay.last} is not kept, and takes {replay}. Go on? [y/N] ", end="", flush=True)
+    return sys.stdin.readline().strip().lower() in ("y", "yes")

@@ -5,13 +5,14 @@ from argparse import Namespace
 from training.cli.common import chosen_specs, open_planner
 from training.errors import UserError
 from training.store.files import write_text
+from training.store.run.inventory import Inventory
 
 
 def main(arguments: Namespace) -> None:
     planner = open_planner(arguments)
     for spec in chosen_specs(planner, arguments.runs):
         planner.open_store()
-        own = spec.trajectory.chain().own
+        own = Inventory(spec).checkpoints
         if arguments.remove:
             stored = [*spec.claim.abandoned(), *spec.trajectory.stored()]
             candidates = {each.step: each for each in stored if each.pin.exists()}

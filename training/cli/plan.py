@@ -8,13 +8,15 @@ from argparse import Namespace
 from pathlib import Path
 from typing import Any
 
-from training.cli.common import chosen_names, print_table, read_experiment
+from training.cli.common import chosen_names, chosen_specs, print_table, read_experiment
 from training.devices.catalog import GPU_NAMES, find_gpu
 from training.errors import UserError
 from training.launch.devices import settle_devices
+from training.plan.any_step import replay_to
 from training.plan.plan import Plan, Planner
 from training.plan.staleness import stale_reasons
-from training.settings.experiment import SITE_DEFAULTS, Experiment
+from training.settings.experiment import Experiment, site_defaults
+from training.store.run.inventory import Inventory
 
 GPUS_OF_A_NODE = 8  # for `devices_per_node: auto` on GPUs that are not here
 
@@ -24,6 +26,9 @@ def main(arguments: Namespace) -> None:
         raise UserError("--mfu: must be a share of the GPU's peak, such as 0.4")
     planner = Planner(_experiment(arguments), arguments.profile)
     names = chosen_names(planner, arguments.runs)
+    if arguments.step is not None:
+        _show_replays(planner, names, arguments.step, as_json=arguments.json)
+        return
     try:
         plan, obstacle = planner.plan(), []
     except UserError as error:  # such as data that is not there yet, which the model's figures do not need
@@ -43,9 +48,21 @@ def main(arguments: Namespace) -> None:
         _print(rows)
 
 
+def _show_replays(planner: Planner, names: list[str], step: int, *, as_json: bool) -> None:
+    rows = []
+    for spec in chosen_specs(planner, names):
+        replay = replay_to(Inventory(spec), step)
+        cost = {"from_step": replay.begin, "device_hours": replay.device_hours} if replay else {"device_hours": 0}
+        rows.append({"run": spec.name, "step": step, "kept": not replay, **cost})
+        if not as_json:
+            asks = " That is above checkpoint.restore_hours." * bool(replay and not replay.is_within_budget)
+            print(f"{spec.name}: step {step} {f'takes {replay}' if replay else 'is kept'}.{asks}")
+    if as_json:
+        print(json.dumps(rows, indent=1))
+
+
 def _experiment(arguments: Namespace) -> Experiment:
-    site = SITE_DEFAULTS if arguments.profile == "slurm" and SITE_DEFAULTS.exists() else None
-    experiment = read_experiment(arguments, site)
+    experiment = read_experiment(arguments, site_defaults(arguments.profile))
     if arguments.gpu:
         if not find_gpu(arguments.gpu):
             raise UserError(f"--gpu: must be {GPU_NAMES}")

@@ -13,6 +13,7 @@ from training.launch.terminal.board import BOARD
 from training.launch.terminal.table import COLUMNS, Status, run_table
 from training.plan.plan import Planner
 from training.results.status import run_status
+from training.store.bad_nodes import bad_nodes
 
 ENDED = ("finished", "diverged", "halved", "failed", "stopped")
 SHORTEST_PAUSE_SECONDS, LONGEST_SILENCE_SECONDS = 2, 300
@@ -37,6 +38,10 @@ def _look(planner: Planner, names: list[str]) -> list[Status]:
     for name in chosen_names(planner, names):
         unplanned = {"run": name, "state": "pending", "step": 0, "steps": planner.experiment.runs[name].train.steps}
         run: Status = dict.fromkeys((*COLUMNS, "message")) | (run_status(stored[name]) if name in stored else unplanned)
+        if name in stored and run["state"] != "finished":
+            nodes = bad_nodes(stored[name].spec.trajectory.lineage).items()
+            named = [f"Later jobs leave out node {node}, since {found.why}." for node, found in nodes]
+            run["message"] = " ".join(filter(None, [run["message"], *named])) or None
         runs.append(run | {key: None for key in ("loss", "validation_loss") if not math.isfinite(run[key] or 0)})
     specs = [run.spec for run in stored.values()]
     for notice in outdated_jobs(planner.store, planner.member.id, planner.results, specs, planner.launcher):

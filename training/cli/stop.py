@@ -14,7 +14,7 @@ def main(arguments: Namespace) -> None:
     live = [job for job in live if not arguments.runs or job.submission["run"] in arguments.runs]
     if arguments.outdated:
         current = {run.spec.job for run in planner.current_runs()}
-        live = [job for job in live if job not in current]
+        live = [job for job in live if job not in current and not job.is_replay]
     jobs.stop(live)
     for job in live:
         spec = jobs.running_spec(job, planner.store)

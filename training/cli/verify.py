@@ -89,11 +89,10 @@ def _steps(spec: RunSpec, first: int | None, last: int | None) -> tuple[int, int
     saved = [each.step for each in _own_checkpoints(spec) if each.link and not each.diverged]
     if not saved:
         raise UserError(f"run {spec.name} has saved no step yet")
+    if last is not None and not spec.trajectory.start < last <= saved[-1]:
+        raise UserError(f"--to: run {spec.name} has steps {spec.trajectory.start + 1} to {saved[-1]} on record")
     first = _first_step(spec, first, last or saved[-1])
-    ends = [step for step in saved if step > first]
-    if last is not None and last not in ends:
-        raise UserError(f"--to: run {spec.name} can be compared at these steps: {', '.join(map(str, ends))}")
-    return first, last or ends[0]
+    return first, last or next(step for step in saved if step > first)
 
 
 def _first_step(spec: RunSpec, wanted: int | None, before: int) -> int:

@@ -3,6 +3,7 @@
 import os
 import platform
 import shutil
+import socket
 import subprocess
 import time
 from collections.abc import Callable
@@ -77,6 +78,11 @@ def _lock(gpus: list[LocalGpu], count: int, folder: Path, purpose: str) -> dict[
 
 def _bytes(mebibytes: str) -> int:
     return int(mebibytes) << 20 if mebibytes.isdigit() else 0
+
+
+def node_name() -> str:
+    """As the scheduler knows this machine, which need not be by its host name."""
+    return os.environ.get("SLURMD_NODENAME") or socket.gethostname()
 
 
 def usable_cores() -> int:

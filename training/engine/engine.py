@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 import torch
 import torch.distributed as dist
-from torch import Tensor
+from torch import Tensor, nn
 
 from training.data.batches.references import References
 from training.data.batches.samples import MicroBatch
@@ -24,6 +24,7 @@ from training.engine.optim.sharded import ShardedOptimizer, StoredTensors, local
 from training.engine.process import configure_process, keep_freed_memory
 from training.engine.reduction.methods import build_reduction
 from training.engine.reduction.order import Deal
+from training.engine.reduction.ordered_sum import Observer
 from training.engine.rounds import Rounds
 from training.engine.sharding import Sharding
 from training.engine.teacher import ShardedTeacher
@@ -104,9 +105,21 @@ class Engine:
         if device.type == "cpu":
             keep_freed_memory(spec)
 
-    def micro_batches(self, step: int = 1) -> list[tuple[int, int]]:
-        """(first row, rows) of this rank's part of a step's batch."""
-        return self._rounds.micro_batches(step)
+    def micro_batches(self, step: int = 1, rank: int | None = None) -> list[tuple[int, int]]:
+        """(first row, rows) of a rank's part of a step's batch, by default of this one's."""
+        return self._rounds.micro_batches(step, self._rank if rank is None else rank)
+
+    @property
+    def units(self) -> list[nn.Module]:
+        """The modules before whose forward pass FSDP gathers weights. The last holds the others, and the loss."""
+        return self._sharding.units
+
+    @contextmanager
+    def observed_by(self, observer: Observer) -> Iterator[None]:
+        """It sees all that this rank computes by itself: the gradients and the objective's sums of each share."""
+        self._reduction.show_to(observer)
+        yield
+        self._reduction.show_to(None)
 
     def bytes_between_rounds(self, rows: int) -> int:
         """Of the unfinished sums that a rank holds while it accumulates gradients, in a step with this many rows."""
@@ -148,15 +161,19 @@ class Engine:
         self._optimizer.zero_grad()
         return StepResult(loss, norm if math.isfinite(norm) else math.inf, agreed, finite, parts)
 
-    def dry_passes(self, step: int, batches: list[MicroBatch]) -> None:
-        """A step's forward and backward passes, without any effect on the run."""
-        self._accumulate_gradients(step, self._rounds.deal(step), batches, 1.0)
+    def dry_passes(self, step: int, batches: list[MicroBatch], terms: int = 1, rank: int | None = None) -> None:
+        """A step's forward and backward passes, without any effect on the run. With `rank`, as that one does them."""
+        scale = self._scaler.scale if self._scaler else 1.0
+        self._accumulate_gradients(step, self._rounds.deal(step), batches, scale / max(terms, 1), rank)
         self._optimizer.zero_grad()
 
-    def gradients_of(self, batch: MicroBatch) -> dict[str, Tensor]:
+    def drop_gradients(self) -> None:
+        self._optimizer.zero_grad()
+
+    def gradients_of(self, batch: MicroBatch, rank: int | None = None) -> dict[str, Tensor]:
         """From a single pass in which each rank computes its batch. The weights stay as they are."""
         one_each = Deal(self._ranks, self._ranks, self._reduction.team)
-        self._accumulate_gradients(0, one_each, [batch], 1 / max(batch.terms, 1))
+        self._accumulate_gradients(0, one_each, [batch], 1 / max(batch.terms, 1), rank)
         gradients = {name: each.grad for name, each in self._optimizer.parameters.items() if each.grad is not None}
         self._optimizer.zero_grad()
         return gradients
@@ -230,9 +247,11 @@ class Engine:
         for weight, copy in zip(weights, copies, strict=True):
             weight.copy_(copy)
 
-    def _accumulate_gradients(self, step: int, deal: Deal, batches: list[MicroBatch], factor: float) -> Tensor:
+    def _accumulate_gradients(
+        self, step: int, deal: Deal, batches: list[MicroBatch], factor: float, rank: int | None = None
+    ) -> Tensor:
         """Returns the objective's sums for each share of the step (see `Deal`), with zeros for those of other ranks."""
-        shares = [deal.share(self._rank, turn) for turn in range(deal.rounds)]
+        shares = [deal.share(self._rank if rank is None else rank, turn) for turn in range(deal.rounds)]
         if len(batches) != (expected := len(shares) - shares.count(None)):
             raise ValueError(f"expected {expected} micro-batches, got {len(batches)}")
         all_sums = torch.zeros(deal.shares, len(self._root.names), dtype=torch.float64, device=self.device)
@@ -245,6 +264,8 @@ class Engine:
             scaled, sums = self._root.score(inputs, factor, self._teacher.head(inputs) if self._teacher else None)
             scaled.backward()
             self._reduction.end_round(deal, turn)
+            if self._reduction.observer:
+                self._reduction.observer([sums])
             if share is not None:
                 all_sums[share] = sums
         if self._teacher:

@@ -20,7 +20,7 @@ from training.settings.resolved import Backends, EngineSpec
 class Rounds:
     def __init__(self, spec: EngineSpec, backends: Backends, team: int) -> None:
         self._spec, self._backends, self._slices = spec, backends, spec.train.context_parallel
-        self._rank, self._ranks, self._team = dist.get_rank(), dist.get_world_size(), team
+        self._ranks, self._team = dist.get_world_size(), team
         self._check()
         self._split_over = dist.new_subgroups(self._slices)[0] if self._slices > 1 else None
 
@@ -30,9 +30,9 @@ class Rounds:
     def deal_of(self, rows: int) -> Deal:
         return Deal(rows // self._backends.micro_batch_size * self._slices, self._ranks, self._team)
 
-    def micro_batches(self, step: int) -> list[tuple[int, int]]:
+    def micro_batches(self, step: int, rank: int) -> list[tuple[int, int]]:
         deal, rows = self.deal(step), self._backends.micro_batch_size
-        shares = (deal.share(self._rank, turn) for turn in range(deal.rounds))
+        shares = (deal.share(rank, turn) for turn in range(deal.rounds))
         return [(share // self._slices * rows, rows) for share in shares if share is not None]
 
     def inputs(self, batch: MicroBatch | None, device: torch.device) -> Inputs:

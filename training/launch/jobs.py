@@ -23,6 +23,7 @@ from training.trainer.watch import START_UP_SECONDS
 OPERATIONAL = (
     "resources",
     "checkpoint",
+    "audit",
     "evaluation",
     "halving",
     "monitor",
@@ -123,7 +124,7 @@ def stop(jobs: list[Job]) -> None:
 def outdated_jobs(store: Store, experiment: str, results: Path, specs: list[RunSpec], launcher: str) -> Iterator[str]:
     """A notice for each live job of the experiment that does not do what the settings say now."""
     current = {spec.job: spec for spec in specs}
-    for job in own_live_jobs(store, experiment, results):
+    for job in (job for job in own_live_jobs(store, experiment, results) if not job.is_replay):
         what = f"job {job.submission.get('job_id')} is still training run {job.submission['run']}"
         if job not in current:
             yield f"{what} with settings or code that have since changed; `samerun stop --outdated` saves and stops it"

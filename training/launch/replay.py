@@ -14,7 +14,7 @@ from training.trainer.watch import NOTICES
 
 
 def _replay_as_rank() -> None:
-    from training.trainer.replay import replay
+    from training.trainer.verify import replay
 
     signal.pthread_sigmask(signal.SIG_UNBLOCK, NOTICES)
     with plain_errors():

@@ -43,7 +43,7 @@ def may_start(spec: RunSpec) -> bool:
     """False if the job was told to stop or has failed too often; the cause is then in its failure file."""
     job, trajectory = spec.job, spec.trajectory.current()
     progress = (len(trajectory.rollbacks), trajectory.resume_step())
-    if job.stop_request.exists() or job.failure.exists():
+    if job.stop_request.exists() or job.failure.exists() or job.refusal.exists():
         return False
     token, endings = job.submission.get("token"), []
     for attempt in reversed(job.attempts()):

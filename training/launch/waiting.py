@@ -21,6 +21,8 @@ from training.store.attempts import Job
 from training.store.run.spec import RunSpec
 from training.store.store import Store
 from training.store.trajectory import Trajectory
+from training.trainer.audit import account as audits
+from training.trainer.pace import slow_nodes
 from training.trainer.rollback import account
 
 OWNER_VARIABLE = "SAMERUN_OWNER"
@@ -56,6 +58,10 @@ class Waiter:
         if now < self._next_look:
             return False
         self._next_look = now + min((now - self._started) / 200, 5)
+        if self._job.refusal.exists() and not jobs.is_alive(self._job):  # the run itself is not the worse for it
+            self._say(f"warning: the replay is given up, since {self._job.refusal.read_text()}")
+            BOARD.update(self._spec.name, state="stopped", message=None, eta_seconds=None)
+            return True
         if self._is_done():
             self._report()
             if diverged := self._spec.divergence():
@@ -90,10 +96,13 @@ class Waiter:
         trajectory, head = self._trajectory, self._trajectory.head()
         is_branch = self._step in self._spec.claim.branches
         if self._step == trajectory.steps:
-            saved = head and head.step == trajectory.steps and (head.resumable if is_branch else head.has("weights"))
+            is_enough = head and (head.resumable if is_branch else trajectory.retrace or head.has("weights"))
+            saved = is_enough and head and head.step == trajectory.steps
             return bool(saved or self._spec.divergence()) and self._has_wound_up()
         if self._step == self._spec.pause_at:
             return bool(trajectory.resume_step() >= self._step or self._spec.divergence()) and self._has_wound_up()
+        if trajectory.retrace:  # it saves all that is asked of it on its way
+            return bool(head and head.step >= self._step)
         if head and head.step >= self._step:
             kept = (
                 each.step in (self._step, trajectory.steps) and each.has("weights")
@@ -114,7 +123,7 @@ class Waiter:
             return
         with FileLock(Store(self._spec.store).lock):
             standing = jobs.standing(self._job)
-            if self._follows(standing) or self._is_done():
+            if self._follows(standing) or self._is_done() or self._job.refusal.exists():
                 return
             again = self._followed.exists()
             if again and (standing.state != "none" or self._job.stop_request.exists()):
@@ -193,7 +202,8 @@ class Waiter:
             ending = attempt.note("ending")
             if ending.get("concluded") and ending["reason"] not in ("finished", "diverged"):
                 self._say(f"attempt {int(attempt.folder.name)} ended: {ending['reason']}", remember=True)
-        for message in account.news(self._trajectory) if attempts else ():
+        news = [*account.news(self._trajectory), *audits.news(attempts), *slow_nodes.news(attempts)]
+        for message in news if attempts else ():
             self._say(message, remember=True)
         progress = attempts[-1].note("progress") if attempts else None
         if progress and progress["batch"] != batch_number(self._trajectory, progress["step"]):

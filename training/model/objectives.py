@@ -17,9 +17,9 @@ from training.model.inputs import Inputs
 from training.model.predictions import Chunk, Head, Predictions, Values, token_losses
 from training.model.user_code import load_definition
 from training.settings.resolved import EngineSpec
-from training.store.checkpoints import COLUMNS, METRICS
+from training.store.checkpoints import COLUMNS, DIGEST, METRICS
 
-RESERVED_NAMES = {*COLUMNS[METRICS], "tokens", "pairs", "bits_per_byte", "rollback", "run"} - {"loss"}
+RESERVED_NAMES = {*COLUMNS[METRICS], DIGEST, "tokens", "pairs", "bits_per_byte", "rollback", "run"} - {"loss"}
 
 
 def cross_entropy(predictions: Predictions, z_loss: float) -> Values:

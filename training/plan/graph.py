@@ -9,7 +9,7 @@ from training.devices.local import usable_cores
 from training.fingerprint import fingerprint
 from training.plan.actions import Action, with_needs
 from training.plan.identity import upload_key
-from training.plan.retracing import plan_retrace
+from training.plan.replays.needed import Replays
 from training.plan.runs import PlannedRun
 from training.plan.trunks import Leg, Legs, lacks_origin
 from training.store.run.spec import WHOLE_MODEL, RunSpec
@@ -28,8 +28,9 @@ class Graph:
         self.legs = Legs(runs)
         self._waits_per_run = min(MAX_WAITS // len(runs), MAX_WAITS_PER_RUN)
         active = [run for run in runs.values() if not run.is_held]
-        self._retraces = {run.spec.name: leg for run in active if run.stored.is_trained and (leg := plan_retrace(run))}
-        self._all_legs = [*self.legs.all, *self._retraces.values()]
+        self._replays = Replays(active)
+        self._replayed = {run.spec.name: self._replays.with_weights(run.spec.name) for run in active}
+        self._all_legs = [*self.legs.all, *self._replays.legs]
         self._waits: dict[Leg, dict[int, Action]] = defaultdict(dict)
         self._actions: dict[tuple[str, str], Action] = {}
         self.results: dict[str, list[Action]] = {name: [] for name in runs}
@@ -95,10 +96,8 @@ class Graph:
 
     def _wait(self, leg: Leg, step: int) -> Action:
         if step not in self._waits[leg]:
-            key, label = (
-                _step_key(leg.spec.trajectory, step, leg.spec.trajectory.retrace is not None),
-                f"train {leg.spec.name} to step {step}",
-            )
+            trajectory, label = leg.spec.trajectory, f"train {leg.spec.name} to step {step}"
+            key = _step_key(trajectory, step, trajectory.key if trajectory.retrace else False)
             self._waits[leg][step] = self._action("train", key, label, leg.spec, [], step=step, launcher=self.launcher)
         return self._waits[leg][step]
 
@@ -110,8 +109,7 @@ class Graph:
         spec, trajectory, stored = run.spec, run.spec.trajectory, run.stored
         checked = _checked(run)
         trained = self._reached(trajectory, spec.goal) if run.lacks_steps else []
-        if retrace := self._retraces.get(spec.name):
-            trained = [self._wait(retrace, retrace.spec.trajectory.steps)]
+        trained += [self._wait(replay, replay.spec.goal) for replay in self._replays.of_run(spec.name)]
         evaluated = self._evaluations(run, checked)
         exported = []
         if spec.pause_at is None and not (stored.is_exported or stored.diverged):
@@ -125,10 +123,8 @@ class Graph:
         """The leg that is going to give this run the weights of a step."""
         if run.spec.halved or step > run.spec.goal:
             return None
-        if not run.stored.is_trained:
-            return self.legs.owner(run.spec.trajectory, step)
-        retrace = self._retraces.get(run.spec.name)
-        return retrace if retrace and step in retrace.weights_at else None
+        replay = self._replayed[run.spec.name].get(step)
+        return replay if replay or run.stored.is_trained else self.legs.owner(run.spec.trajectory, step)
 
     def _evaluations(self, run: PlannedRun, checked: list[Action]) -> list[Action]:
         spec, steps, due = run.spec, set(), set(run.stored.due_evaluations)
@@ -165,10 +161,12 @@ class Graph:
         groups: list[tuple[list[int], list[Action]]] = [(kept, [])] if kept else []
         size = math.ceil(len(steps) / self._waits_per_run)
         for leg, its_steps in coming.items():
-            trajectory = leg.spec.trajectory
+            retrace = leg.spec.trajectory.retrace
             for first in range(0, len(its_steps), size):
                 group = its_steps[first : first + size]
-                groups.append((group, [self._wait(leg, trajectory.steps if trajectory.retrace else group[-1])]))
+                # A replay's step counts once it has been compared with the record or, outside `exact`, at its end.
+                step = (max(group[-1], 1) if retrace.follows else leg.spec.goal) if retrace else group[-1]
+                groups.append((group, [self._wait(leg, step)]))
         return groups
 
     def _add_services(self, run: PlannedRun, measured: list[Action], exported: list[Action]) -> None:

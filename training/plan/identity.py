@@ -10,7 +10,7 @@ from training.settings.data import Data
 from training.settings.merging import LENGTHS
 from training.settings.resolved import EngineSpec
 from training.settings.run import Settings
-from training.store.evaluation_history import Covered
+from training.store.evaluation_history import SAMPLES, TASK, Covered
 from training.store.migrations.faults import was_exported_wrongly
 from training.store.run.spec import RunSpec, Split
 
@@ -84,14 +84,23 @@ def validations(run: Prepared, code: str) -> dict[str, Covered]:
     """The run's key, and those that it had before any one source was added, each with the sources that it covers."""
     data, found = run.settings.data, {}
     held_out = data.training_sources() if data.holdout else []
-    for without in (None, *data.validation) if run.settings.validates else ():
+    for without in (None, *data.validation) if run.settings.evaluates else ():
         names = [name for name in data.validation if name != without]
         settings = run.settings.model_copy(update={"data": data.model_copy(update={"validation": names})})
         if key := evaluation_keys(replace(run, settings=settings), code).get("validation"):
             how = [run.settings.evaluation.samples, code]
             found[key] = {
                 name: fingerprint(run.sources[name].identity, data.batching_of(name), how) for name in held_out + names
-            }
+            } | _prompted(run, code)
+    return found
+
+
+def _prompted(run: Prepared, code: str) -> Covered:
+    evaluation, how = run.settings.evaluation, [run.engine.is_chat_model, run.settings.export.ema, code]
+    found = {SAMPLES: fingerprint(evaluation.generation.identity(), how)} if evaluation.generation else {}
+    if tasks := evaluation.tasks:
+        options = fingerprint(tasks.identity(without=("names", "include_path")), run.task_files_identity, how)
+        found |= {TASK + name: options for name in tasks.names}
     return found
 
 

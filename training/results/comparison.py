@@ -12,6 +12,7 @@ from training.errors import UserError
 from training.results.manifest import build_manifest
 from training.settings.resolved import Backends
 from training.settings.run import Settings
+from training.store.chains import differing
 from training.store.checkpoints import METRICS
 from training.store.run.inventory import Inventory
 from training.store.run.spec import RunSpec
@@ -20,7 +21,7 @@ EXPECTED = "expected"
 # These say where a run trains and how it is watched. All other settings decide its model.
 _INCIDENTAL = (
     *("name", "store", "on_code_change", "on_platform_change", "resources", "checkpoint"),
-    *("evaluation", "halving", "monitor", "tracking", "upload"),
+    *("audit", "evaluation", "halving", "monitor", "tracking", "upload"),
 )
 _LOCATIONS = (".path", ".pretrained", ".revision", ".piece_bytes")  # what lies there is compared by content
 
@@ -38,7 +39,7 @@ def compare_with_bundle(specs: list[RunSpec], bundle: Path) -> bool:
             print(f"{spec.name}: the same bits")
             continue
         same = False
-        print(f"{spec.name}: the weights differ" + (f", and the loss does from step {step}" if step else ""))
+        print(f"{spec.name}: the weights differ" + (f", from step {step} on" if step else ""))
         lines = [
             f"{key.replace('.', ' ', 1)}: {there} in the bundle, {here} here"
             for key, there, here in differences(_inputs(theirs), _inputs(ours))
@@ -61,9 +62,9 @@ def _read(bundle: Path, run: str, file: str) -> str:
 
 
 def _first_different_step(spec: RunSpec, their_metrics: str) -> int | None:
-    ours = {row["step"]: row["loss"] for row in spec.trajectory.chain().rows(METRICS)}
+    ours = {row["step"]: row for row in spec.trajectory.chain().rows(METRICS)}
     theirs = csv.DictReader(io.StringIO(their_metrics))
-    return next((int(row["step"]) for row in theirs if ours.get(row["step"], row["loss"]) != row["loss"]), None)
+    return next((int(row["step"]) for row in theirs if differing(ours.get(row["step"], {}), row)), None)
 
 
 def _inputs(manifest: dict[str, Any]) -> dict[str, Any]:

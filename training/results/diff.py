@@ -9,11 +9,11 @@ from typing import Any, Self
 from training.errors import UserError
 from training.results.comparison import Difference, differences, training_settings
 from training.settings.run import Settings
-from training.store.checkpoints import METRICS, Row
+from training.store.checkpoints import DIGEST, METRICS, Row
 from training.store.files import read_checked_json, read_json
 
 # What a step computed, as opposed to how long it took.
-_OUTCOME = ("loss", "grad_norm", "lr", "tokens_seen")
+_OUTCOME = ("loss", "grad_norm", "lr", "tokens_seen", DIGEST)
 
 
 @dataclass(frozen=True)

@@ -11,13 +11,14 @@ from training.results.manifest import FORMAT, build_manifest
 from training.results.restore import restore
 from training.results.shortfalls import remarks, shortfalls
 from training.results.status import run_status
-from training.store.checkpoints import COLUMNS, METRICS, format_rows, format_table
+from training.store.checkpoints import COLUMNS, METRICS, PROBES, format_rows, format_table
 from training.store.entries import SEAL, committing, discard_damaged_files, is_whole
 from training.store.files import names_in, read_checked_json, remove, write_json, write_text
 from training.store.model_files import point_to_own_base
+from training.store.replays import probed
 from training.store.run.inventory import Inventory
 from training.store.run.spec import EXPORT_SUMMARY, RunSpec
-from training.store.run.tables import evaluation_rows, step_rows, text_samples
+from training.store.run.tables import evaluation_rows, probe_rows, step_rows, text_samples
 from training.trainer.rollback import account
 
 EVALUATION_COLUMNS = ("step", "split", "source", "metric", "value")
@@ -30,7 +31,7 @@ def result_tables(run: Inventory) -> dict[str, str | None]:
     """The text of each table in a run's folder of results. None for one that this run does not have."""
     tables: dict[str, str | None] = {"evaluations.csv": format_rows(EVALUATION_COLUMNS, evaluation_rows(run))}
     for name in COLUMNS:
-        rows = list(step_rows(run, name))
+        rows = probe_rows(run) if name == PROBES else list(step_rows(run, name))
         tables[name] = format_table(name, rows) if rows or name == METRICS else None
     return tables | account.result_table(run.spec.trajectory)
 
@@ -103,6 +104,7 @@ def contents(runs: list[Inventory]) -> str:
                 [[point, evaluation.earlier_code] for point, evaluation in run.evaluations.items()],
                 [stretch.checkpoint.step for stretch in run.lost_stretches],
                 run.export_summary,
+                run.spec.probes and sum(1 for _ in probed(run.chain)),
             ]
             for run in runs
         ]

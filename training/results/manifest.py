@@ -12,6 +12,8 @@ from training.store.checkpoints import Record
 from training.store.files import read_checked_json
 from training.store.run.inventory import Inventory
 from training.store.run.spec import RunSpec, multiples
+from training.trainer.audit import account as audits
+from training.trainer.pace import slow_nodes
 from training.trainer.rollback import account
 
 FORMAT = 1
@@ -30,6 +32,8 @@ def build_manifest(run: Inventory) -> dict[str, Any]:
     for key in ("packages", "hardware", "code"):
         if any(other[key] != setup[key] for other in setups):
             warnings.append(f"The {key} changed while this run trained.")
+    allocations = [_allocation(spec, attempt, kept, status["state"]) for attempt, kept in attempts.items()]
+    audited = {audit["step"] for allocation in allocations for audit in allocation.get("audits", [])}
     return {
         "format": FORMAT,
         **{key: status[key] for key in ("run", "state", "step", "steps")},
@@ -44,10 +48,12 @@ def build_manifest(run: Inventory) -> dict[str, Any]:
         "parameters": setup.get("parameters"),
         "flops_per_token": (check["model"] if check and setup else setup).get("flops_per_token"),
         "non_embedding_parameters": check and check["model"].get("non_embedding_parameters"),
-        "allocations": [_allocation(spec, attempt, kept, status["state"]) for attempt, kept in attempts.items()],
+        "allocations": allocations,
+        "audits": {"passed": len(audited), "faults": audits.faults_in(attempts)},
+        "slow_nodes": slow_nodes.slow_nodes_in(attempts),
         **account.manifest_entry(trajectory),
         "data": check and {"sources": check["sources"], "disk_bytes": disk_bytes(spec, check)},
-        "warnings": [*warnings, *shortfalls(run), *remarks(run)],
+        "warnings": [*warnings, *audits.news(attempts), *slow_nodes.news(attempts), *shortfalls(run), *remarks(run)],
         "earlier_evaluations": [
             {"step": step, "split": split, "code": evaluation.earlier_code}
             for (step, split), evaluation in run.evaluations.items()
@@ -66,7 +72,7 @@ def disk_bytes(spec: RunSpec, check: dict[str, Any]) -> int:
     """Tokens, the checkpoints that stay, one in flight, weights awaiting their evaluation, and the model twice."""
     trajectory, checkpoint, model = spec.trajectory, spec.claim.checkpoint, check["model"]
     whole = checkpoint.keep_last + 1 + len(multiples(checkpoint.keep_every_steps, trajectory.start, trajectory.steps))
-    whole += 2 if trajectory.reach else 0  # to go back to
+    whole += 2 if trajectory.reach else bool(spec.audit_every_steps)  # to go back to
     weights_only = checkpoint.keep_best + 3
     return check["token_bytes"] + whole * model["checkpoint_bytes"] + weights_only * model["weights_bytes"]
 
@@ -122,4 +128,4 @@ def _allocation(spec: RunSpec, attempt: Attempt, kept: list[Record], state: str)
         "started": start["started"],
         "seconds": ended - start["started"],
         "kept_seconds": kept_seconds,
-    }
+    } | ({"audits": passed} if (passed := audits.passed_by(attempt, last_step)) else {})

@@ -21,7 +21,7 @@ class Checkpointing(Section):
     final_optimizer: bool = True
     """Keep the optimizer's state at the last step. Without it the run cannot be extended from there."""
     restore_hours: NonNegative = 1
-    """Device-hours that a finished run may spend on training steps again, to get back files that were lost."""
+    """Device-hours that a replay may take unasked: for a step that is not kept, a new question, or lost files."""
 
 
 class Export(Section):

@@ -40,6 +40,10 @@ class Experiment:
         return RESULTS / self.name
 
 
+def site_defaults(profile: str) -> Path | None:
+    return SITE_DEFAULTS if profile == "slurm" and SITE_DEFAULTS.exists() else None
+
+
 def load_experiment(
     files: Sequence[Path] = (), overrides: Mapping[str, Any] | None = None, site: Path | None = None
 ) -> Experiment:

@@ -35,7 +35,7 @@ class Monitor(Section):
     experts_every_steps: Count | None = 10
     """For a mixture of experts: record the balancing loss and the load on one micro-batch at each multiple of this."""
     probes: dict[Name, Probe] = Field(default={})
-    """By name. Their numbers go to `probes.csv`. Adding or editing one changes no weight and makes nothing stale."""
+    """By name. Their numbers go to `probes.csv`. They change no weight. One that is added later gets a replay."""
     profiler: bool = False
     """Write a torch profiler trace per rank of steps 4 to 6."""
     flop_counter: bool = False

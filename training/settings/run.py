@@ -4,6 +4,7 @@ from typing import Any, Literal, Self
 
 from pydantic import Field, model_validator
 
+from training.settings.audit import Audit
 from training.settings.base import Count, Name, Natural, Section
 from training.settings.checkpoints import Checkpointing, Export
 from training.settings.data import Data, Tokenizer
@@ -69,6 +70,8 @@ class Settings(Section):
     """The final model."""
     resources: Resources = Resources()
     """Where it trains."""
+    audit: Audit | None = Audit()
+    """Find a device that computes wrongly."""
     rollback: Rollback | None = None
     """Go back and skip batches after a spike of the loss. Default: off."""
     halving: Halving | None = None
@@ -104,7 +107,10 @@ class Settings(Section):
             raise ValueError("export.ema: needs train.ema, which keeps the average")
         if self.train.batch_changes and self.schedule.name == "epoch_decay":
             raise ValueError("train.batch_ramp: epoch_decay needs epochs of equally many steps; use another schedule")
-        if self.resources.min_nodes and determinism_of(self.model, self.train, self.optimizer) != "exact":
+        is_exact = determinism_of(self.model, self.train, self.optimizer) == "exact"
+        if self.audit and self.audit.interval(gpus=0) and not is_exact:
+            raise ValueError("audit.every_steps: needs train.determinism: exact, or two devices need not agree")
+        if self.resources.min_nodes and not is_exact:
             raise ValueError(
                 "resources.min_nodes: needs train.determinism: exact, or the weights would depend on what was free"
             )

@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from training.store.checkpoints import Checkpoint
-from training.store.files import ASIDE_PREFIX, aside, names_in, read_checked_json, write_json
-from training.store.trajectory import Trajectory
+from training.store.files import ASIDE_PREFIX, aside, names_in, read_checked_json, write_checked_json, write_json
+from training.store.trajectory import AGAIN, Trajectory
 
 RESERVE_BYTES = 1 << 18
 
@@ -55,7 +55,7 @@ class Attempt:
         return self.folder / f"rank-{rank}.log"
 
     def note(self, name: str) -> dict[str, Any]:
-        """One of `start`, `gpu-model`, `setup`, `progress`, `notice` and `ending`; empty if it has not been written."""
+        """Such as `start`, `setup`, `progress` or `ending`; empty if it has not been written."""
         return read_checked_json(self.folder / f"{name}.json") or {}
 
     def write_note(self, name: str, /, **values: Any) -> None:
@@ -103,6 +103,23 @@ class Job:
     def failure(self) -> Path:
         """Holds the reason once restarts have been given up."""
         return self.folder / "failure.txt"
+
+    @property
+    def is_replay(self) -> bool:
+        return AGAIN in self.folder.name
+
+    @property
+    def refusal(self) -> Path:
+        """Holds the reason once a replay has found that it cannot give the run's bits."""
+        return self.folder / "refusal.txt"
+
+    @property
+    def first_unaudited_step(self) -> int | None:
+        """The steps before it have been followed by a clean audit. None if the job makes no audits."""
+        return (read_checked_json(self.folder / "audited.json") or {}).get("before")
+
+    def note_audited(self, before: int | None, attempt: Attempt) -> None:
+        write_checked_json(self.folder / "audited.json", {"before": before}, attempt.staging)
 
     def attempts(self) -> list[Attempt]:
         folder = self.folder / "attempts"

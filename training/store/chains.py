@@ -1,10 +1,11 @@
 """A chain is a checkpoint, its parent, and so on back to the first. Their metrics, in order, hold each step once."""
 
+from bisect import bisect_left
 from collections.abc import Callable, Iterator
 from functools import cached_property
 from typing import NamedTuple
 
-from training.store.checkpoints import COLUMNS, METRICS, Checkpoint, Row, parse_rows
+from training.store.checkpoints import COLUMNS, DIGEST, METRICS, Checkpoint, Row, parse_rows
 
 
 class Stretch(NamedTuple):
@@ -40,6 +41,10 @@ class Chain:
         """By step, those in the head's lineage."""
         return {each.step: each for each in self.checkpoints if self.head and each.lineage == self.head.lineage}
 
+    def holding(self, step: int) -> Checkpoint:
+        """The checkpoint whose metrics have this step."""
+        return self.checkpoints[bisect_left(self.checkpoints, step, key=lambda checkpoint: checkpoint.step)]
+
     def stretches(self, after: int = -1) -> list[Stretch]:
         """Those that end after a step."""
         starts = [0, *(checkpoint.step for checkpoint in self.checkpoints)]
@@ -64,9 +69,8 @@ class Chain:
         if self.head is None or other.head is None or common & {self.head, other.head}:
             return None
         after = max((checkpoint.step for checkpoint in common), default=0)
-        mine = {row["step"]: outcome_of(row) for row in self.rows(METRICS, after)}
-        theirs = ((row["step"], outcome_of(row)) for row in other.rows(METRICS, after))
-        steps = [int(step) for step, outcome in theirs if mine.get(step, outcome) != outcome]
+        mine = {row["step"]: row for row in self.rows(METRICS, after)}
+        steps = [int(row["step"]) for row in other.rows(METRICS, after) if differing(mine.get(row["step"], {}), row)]
         steps += [step for step, each in self.own.items() if step > after and other.own.get(step, each) != each]
         return min(steps, default=None)
 
@@ -74,3 +78,9 @@ class Chain:
 def outcome_of(row: Row) -> tuple[str, str]:
     """What a step computed, as opposed to how long it took."""
     return row["loss"], row["grad_norm"]
+
+
+def differing(one: Row, other: Row) -> list[str]:
+    """The columns which show that two computations of a step had other bits. What either lacks shows nothing."""
+    columns = ("loss", "grad_norm", DIGEST)
+    return [name for name in columns if one.get(name) and other.get(name) and one[name] != other[name]]

@@ -39,6 +39,7 @@ COLUMNS = {
     EXPERTS: ("step", "balancing_loss", "max_load", "min_load"),
     PROBES: ("step", "name", "value"),
 }
+DIGEST = "digest"  # the last column of the metrics, which the steps of earlier releases lack
 FORMAT_1_FOLDER = "steps"
 
 
@@ -227,7 +228,7 @@ def format_rows(columns: Sequence[str], rows: Iterable[Mapping[str, Any]], *, he
 
 
 def format_table(table: str, rows: Iterable[Mapping[str, Any]], *, header: bool = True) -> str:
-    """One of `COLUMNS`. The metrics also have a column for each part of the objective."""
+    """One of `COLUMNS`. The metrics also have a column for each part of the objective, and the digest."""
     rows = list(rows)
     found = dict.fromkeys(name for row in rows for name in row) if table == METRICS else {}
-    return format_rows(list(dict.fromkeys(COLUMNS[table]) | found), rows, header=header)
+    return format_rows(sorted(dict.fromkeys(COLUMNS[table]) | found, key=DIGEST.__eq__), rows, header=header)

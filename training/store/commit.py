@@ -9,6 +9,7 @@ from training.store.attempts import Attempt
 from training.store.chains import outcome_of
 from training.store.checkpoints import COLUMNS, METRICS, PARTS, Checkpoint, Record, Row, format_table, read_rows
 from training.store.files import file_checksum, flush, read_checked_json, remove, write_checked_json, write_text
+from training.store.replays import note_replayed
 from training.store.trajectory import Trajectory
 
 
@@ -29,6 +30,10 @@ def commit(
     for key, evaluation in (evaluations or {}).items():
         if read_checked_json(checkpoint.result(key)) is None:
             write_checked_json(checkpoint.result(key), evaluation, attempt.staging)
+    if record.step and (followed := trajectory.followed()):
+        # The initial weights are on no record, so they count once a step has followed from them.
+        for each in (parent, checkpoint) if parent and parent.step == 0 else (checkpoint,):
+            note_replayed(followed, each)
     write_checked_json(draft / "record.json", record.model_dump())
     for path in [*draft.iterdir(), draft]:
         flush(path)

@@ -16,7 +16,8 @@ def note_evaluation_code(lineage: Path, code: str) -> None:
 
 
 Covered = dict[str, str]
-"""By a source's name, a fingerprint of all that its figures depend on."""
+"""By a source's name, a fingerprint of all that its figures depend on. Tasks and samples are among them."""
+TASK, SAMPLES = "task ", "text samples"  # no source has a space in its name
 
 
 def validation_history(lineage: Path) -> dict[str, Covered]:

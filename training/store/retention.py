@@ -8,10 +8,11 @@ from pathlib import Path
 
 from pydantic import BaseModel, ValidationError
 
-from training.store.attempts import Attempt
+from training.store.attempts import Attempt, Job
 from training.store.checkpoints import PARTS, Checkpoint
 from training.store.files import DamagedFile, names_in, read_checked_json, remove
 from training.store.ranking import overall
+from training.store.replays import replayed
 from training.store.trajectory import Trajectory
 
 
@@ -67,7 +68,14 @@ class Claim(BaseModel, frozen=True):
         furthest = max((checkpoint.step for checkpoint in kept if checkpoint.resumable), default=None)
         whole += [checkpoint for checkpoint in kept if checkpoint.step == furthest and not final]  # of whichever fork
         whole += self._to_go_back_to(resumable) if keep.final_optimizer or not final else []
-        weights = [*whole, *final, *self._best(own)]
+        if not final and (unaudited := Job.of(trajectory).first_unaudited_step):
+            whole += [each for each in resumable if each.step < unaudited][-1:]  # for a failed audit to go back to
+        own += set(replayed(trajectory.lineage, chain)).intersection(kept)
+        weights = [
+            *whole,
+            *(() if trajectory.retrace else final),
+            *self._best(own),
+        ]  # a replay has no result of its own
         for key, steps in self.awaited.items():
             due = set(steps)
             weights += [

@@ -24,13 +24,17 @@ from training.store.files import names_in, read_checked, write_checked_json
 from training.store.refs import Fork, Ref
 from training.store.rollbacks import RollbackNote
 
+AGAIN = "-again-"
+
 
 class Retrace(BaseModel, frozen=True):
-    """Makes a trajectory train steps of a finished run again, to get lost files back, without touching its ref."""
+    """Makes a trajectory a replay: it trains steps of a run again, for what is not kept, without touching its ref."""
 
     tag: str
     base: str | None
     """The checkpoint to begin with. None for the beginning of the run."""
+    follows: str | None = None
+    """Under `exact`, a checkpoint of the run. Each step up to there has to come out as its chain has it."""
 
 
 class Trajectory(BaseModel, frozen=True):
@@ -60,7 +64,7 @@ class Trajectory(BaseModel, frozen=True):
     @property
     def key(self) -> str:
         """Names the run's ref: the file that points to its newest checkpoint."""
-        return self.name(self.steps) + (f"-again-{self.retrace.tag}" if self.retrace else "")
+        return self.name(self.steps) + (AGAIN + self.retrace.tag if self.retrace else "")
 
     @property
     def job_key(self) -> str:
@@ -193,6 +197,11 @@ class Trajectory(BaseModel, frozen=True):
 
     def chain_of(self, head: Checkpoint | None) -> Chain:
         return Chain(head, self._presumed_parent)
+
+    def followed(self) -> Chain | None:
+        """For a replay, the record that it is held to."""
+        name = self.retrace and self.retrace.follows
+        return self.chain_of(Checkpoint(self.lineage / name)) if name else None
 
     def final(self) -> Checkpoint | None:
         return head if (head := self.head()) and head.step == self.steps else None

@@ -6,6 +6,7 @@ import traceback
 from training.errors import UserError, is_disk_full
 from training.store.backends import read_backends
 from training.store.run.spec import RunSpec
+from training.trainer.audit.consequences import FailedAudit
 
 HOST_MEMORY_ADVICE = "raise resources.memory, or set train.activation_checkpointing: true"
 # NCCL, cuBLAS and cuDNN allocate beside torch, and each has its own words for failing to.
@@ -16,7 +17,7 @@ _PEER_GONE = ("Connection reset by peer", "Connection closed by peer", "Broken p
 def diagnose(error: BaseException, spec: RunSpec) -> tuple[str, str]:
     """The reason, as `launch.restarts` knows them, and a message."""
     if isinstance(error, UserError):
-        return "error", str(error)
+        return "failed audit" if isinstance(error, FailedAudit) else "error", str(error)
     summary = f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0]}"
     # The compiler and torch.distributed wrap the cause, and NCCL names it on a later line.
     details = "".join(traceback.format_exception(error))

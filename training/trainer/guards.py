@@ -6,6 +6,7 @@ from training.engine.engine import Engine, StepResult
 from training.engine.loop.references import Gather
 from training.store.checkpoints import Checkpoint
 from training.store.run.spec import RunSpec
+from training.trainer.replay.guard import HeldToRecord
 from training.trainer.rollback.hook import Rollbacks
 
 
@@ -27,4 +28,4 @@ class Guard(Protocol):
         """Once the rejected step is on record."""
 
 
-GUARDS: tuple[type[Guard], ...] = (Rollbacks,)
+GUARDS: tuple[type[Guard], ...] = (HeldToRecord, Rollbacks)

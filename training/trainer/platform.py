@@ -56,15 +56,20 @@ def check_platform(spec: RunSpec, setup: Setup, resumed: Checkpoint | None) -> l
         if not warnings and (differences := _differences(everyone[0], theirs)):
             way_on = "ask for nodes that are alike, with resources.constraint"
             warnings.append(other_platform(spec, f"rank 0 and rank {rank} differ ({differences})", way_on))
-    if not resumed or resumed.step == spec.trajectory.start:  # a run with `from` may begin anywhere
+    # A run with `from` may begin anywhere, and a replay that is held to a record has a check of its own.
+    if not resumed or resumed.step == spec.trajectory.start or spec.trajectory.followed():
         return warnings
     before = from_first_rank(None if dist.get_rank() else setup_of(resumed))
-    if differences := _differences(_deciding(spec, before), everyone[0]):
+    if differences := from_first_rank(platform_differences(spec, before, setup)):
         what = f"step {resumed.step} was trained on another platform ({differences})"
         warnings.append(other_platform(spec, what, "go back to that one"))
     if spec.engine.determinism == "repeatable" and (differences := _differences(_layout(before), _layout(setup))):
         warnings.append(f"after step {resumed.step}, the run rounds differently than before ({differences})")
     return warnings
+
+
+def platform_differences(spec: RunSpec, before: Setup, now: Setup) -> str:
+    return _differences(_deciding(spec, before), _deciding(spec, now))
 
 
 def _deciding(spec: RunSpec, setup: Setup) -> dict[str, Any]:

@@ -6,6 +6,7 @@ from functools import partial
 from typing import Any, NamedTuple
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
@@ -20,6 +21,8 @@ from training.model.attention import is_mask_free
 from training.model.build import derive_seed
 from training.model.config import is_user_model
 from training.model.user_code import load_definition
+from training.store.files import write_text
+from training.store.replays import note_probed
 from training.store.run.spec import RunSpec
 
 
@@ -38,10 +41,12 @@ class Probes:
 
     def __init__(self, spec: RunSpec, engine: Engine) -> None:
         self._engine, self._functions = engine, dict(spec.probes)
+        self._spec, self._followed = spec, spec.trajectory.followed()
+        self._asked = {name: set(steps) for name, steps in spec.probe_steps.items()}
         self._every = {name: probe.every_steps for name, probe in spec.settings.monitor.probes.items()}
 
     def measure(self, step: int, batch: Batch) -> list[dict[str, Any]]:
-        if not (due := [name for name in self._functions if step % self._every[name] == 0]):
+        if not (due := [name for name in self._functions if self._is_due(name, step)]):
             return []
         first, engine, rows = from_first_rank(batch.micro_batches[0]), self._engine, []
         for name in due:
@@ -54,9 +59,15 @@ class Probes:
                 # A measurement is not worth a run's place in the queue.
                 warn_once(f"monitor.probes.{name} failed at step {step}, and is left out from here on: {failure}")
                 del self._functions[name]
-            else:
-                rows += [{"name": key, "value": value} for key, value in outcomes[0].items()]
+                write_text(self._spec.probe_failure(name), failure)
+                continue
+            rows += [{"name": key, "value": value} for key, value in outcomes[0].items()]
+            if self._followed and dist.get_rank() == 0:
+                note_probed(self._followed, step, name, outcomes[0])
         return rows
+
+    def _is_due(self, name: str, step: int) -> bool:
+        return step in self._asked.get(name, ()) if self._followed else step % self._every[name] == 0
 
     def _call(self, name: str, batch: ProbeBatch) -> dict[str, float] | str:
         """Its numbers by name, or why it failed."""

@@ -10,6 +10,7 @@ from contextlib import nullcontext, suppress
 from pathlib import Path
 from typing import NoReturn
 
+from training.errors import UserError
 from training.store.attempts import Attempt
 from training.store.run.spec import RunSpec
 from training.store.sharing import share_with_group
@@ -48,7 +49,8 @@ def run_rank(run_file: Path, watch: Watch) -> NoReturn:
             attempt.release_room()
             for draft in attempt.staging.glob("*/*/"):
                 shutil.rmtree(draft, ignore_errors=True)
-        report = f"samerun: error: {message}" if reason in ("error", "disk full") else traceback.format_exc()
+        is_plain = isinstance(error, UserError) or reason == "disk full"
+        report = f"samerun: error: {message}" if is_plain else traceback.format_exc()
         with suppress(OSError):
             print(report, file=sys.stderr)
         if attempt:

@@ -12,9 +12,10 @@ from training.engine.loop.schedule import batch_number
 from training.evaluation.scores.loss import cross_entropy_of, perplexity
 from training.model.precision import COMPUTE_DTYPE
 from training.store.attempts import Attempt
-from training.store.checkpoints import METRICS, Checkpoint, Record, format_table
+from training.store.checkpoints import DIGEST, METRICS, Checkpoint, Record, format_table
 from training.store.files import read_checked_json
 from training.store.run.spec import RunSpec
+from training.trainer.digest import Digest
 from training.trainer.flops import flops_per_token, peak_flops
 
 PROGRESS_SECONDS = 1
@@ -37,7 +38,7 @@ class Recorder:
         self._device_seconds = record.device_seconds if record and record.step > self._trajectory.start else 0.0
         self._positions: dict[str, int] = {}
         self._drafts, self._seconds = 0, 0.0
-        self._rows: list[dict[str, Any]] = []
+        self._rows: list[tuple[dict[str, Any], Digest]] = []
         self._latest: dict[str, Any] = {}
         self._pace: float | None = None
         self._clock = self._progress_at = self._logged_at = 0.0
@@ -46,7 +47,7 @@ class Recorder:
     def start_clock(self) -> None:
         self._clock = time.perf_counter()
 
-    def add_step(self, step: int, lr: float, batch: Batch, result: StepResult) -> None:
+    def add_step(self, step: int, lr: float, batch: Batch, result: StepResult, digest: Digest) -> None:
         now = time.perf_counter()
         seconds = now - self._clock
         self._seconds += seconds
@@ -72,7 +73,7 @@ class Recorder:
             "batch": batch_number(self._trajectory, step),
             **result.parts,
         }
-        self._rows.append(self._latest)
+        self._rows.append((self._latest, digest))
         if now - self._progress_at > PROGRESS_SECONDS:
             self._progress_at = now
             self.write_progress()
@@ -85,14 +86,14 @@ class Recorder:
             self._append(table, [row | {"step": step} for row in rows])
 
     def write_progress(self) -> None:
-        self._flush()
+        self._flush(waits=False)
         if self._latest:
             left = self._pace and self._pace * (self._trajectory.steps - self._latest["step"])
             self._attempt.write_note("progress", **self._latest, eta_seconds=left, time=time.time())
 
     def close_draft(self, step: int, awaited: list[str], *, diverged: bool) -> tuple[Path, Record]:
         """Hands the draft over to become the step's checkpoint, and begins the next."""
-        self._flush()
+        self._flush(waits=True)
         record = Record(
             step=step,
             committed=time.time(),
@@ -113,10 +114,11 @@ class Recorder:
         if self._writes:
             self._draft.mkdir()
 
-    def _flush(self) -> None:
-        if self._rows:
-            self._append(METRICS, self._rows)
-            self._rows = []
+    def _flush(self, *, waits: bool) -> None:
+        """A GPU may still be at the last update. Unless it `waits`, that row stays for the next time."""
+        if ready := [row | {DIGEST: str(digest)} for row, digest in self._rows if waits or digest.has_arrived]:
+            self._append(METRICS, ready)
+            del self._rows[: len(ready)]
 
     def _append(self, name: str, rows: list[dict[str, Any]]) -> None:
         with (self._draft / name).open("a", encoding="utf-8", newline="") as file:

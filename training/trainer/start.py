@@ -19,6 +19,7 @@ from training.store.checkpoints import PARTS, Checkpoint, DamagedCheckpoint
 from training.store.files import remove
 from training.store.hashes import require_unchanged
 from training.store.run.spec import RunSpec
+from training.trainer.audit.consequences import complete_withdrawal
 from training.trainer.guards import GUARDS
 from training.trainer.platform import check_platform, describe_setup
 from training.trainer.trainer import Trainer
@@ -77,6 +78,7 @@ def start_trainer(spec: RunSpec, attempt: Attempt, device: torch.device, watch: 
     leads = dist.get_rank() == 0
     if leads:
         require_unchanged(spec.read_in_place)
+        complete_withdrawal(spec)
     resumed, warnings = _newest_sound_checkpoint(spec)
     hardware = common_hardware(device, spec.engine.devices_per_node)
     engine = build_engine(spec, device, hardware, resumed, attempt.staging)

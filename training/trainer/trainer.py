@@ -1,8 +1,8 @@
 """What happens around the steps: recording, evaluating, saving and stopping."""
 
 import time
-from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
 from functools import partial
 from typing import Any
 
@@ -22,8 +22,11 @@ from training.store.hashes import require_unchanged
 from training.store.retention import prune
 from training.store.run.platform import other_platform
 from training.store.run.spec import RunSpec, Split
+from training.trainer.audit.audits import Audits
+from training.trainer.digest import WeightsDigest
 from training.trainer.guards import GUARDS, Guard
 from training.trainer.monitors import Monitors
+from training.trainer.pace.hook import Pace
 from training.trainer.recorder import Recorder
 from training.trainer.repetition import why_not_repeatable
 from training.trainer.saving import Evaluations, Saver
@@ -44,6 +47,8 @@ class Trainer:
         self._monitors = Monitors(spec, engine, self._recorder)
         self.saver = Saver(spec.trajectory, attempt, engine, resumed, self._after_commit)
         self._guards = [guard(spec, engine, resumed) for guard in GUARDS]
+        self._audits = Audits(spec, attempt, engine, self.feed, resumed, self.saver.wait, watch.made_progress)
+        self._digest, self._pace = WeightsDigest(engine.module, engine.device), Pace(spec, attempt, engine)
         self._saved_at = time.monotonic()
         self._holding: list[Checkpoint] | None = None
 
@@ -78,15 +83,29 @@ class Trainer:
         is_due = minutes is not None and time.monotonic() - self._saved_at > minutes * 60
         return max(self._watch.flag, Flag.SAVE if is_due else Flag.NONE)
 
-    def watching(self, step: int, batch: Batch) -> AbstractContextManager[Callable[[], None] | None]:
-        return self._monitors.watching(step, batch)
+    @contextmanager
+    def watching(self, step: int, batch: Batch) -> Iterator[Callable[[], None]]:
+        """The inner ones see only the step's own passes, and not those of the outer."""
+        with (
+            self._monitors.watching(step, batch) as measure_norms,
+            self._audits.watching(step, batch) as audit,
+            self._pace.watching(step, batch),
+        ):
+
+            def before_update() -> None:
+                audit()
+                if measure_norms:
+                    measure_norms()
+
+            yield before_update
 
     def after_step(self, step: int, lr: float, batch: Batch, result: StepResult) -> bool:
         self.step, self._agreed, self._diverged = step, Flag(result.flag), not result.finite
-        self._recorder.add_step(step, lr, batch, result)
+        self._recorder.add_step(step, lr, batch, result, self._digest.take())
         self._watch.made_progress()
         self._rejecting = [guard for guard in self._guards if guard.rejects(step, result)]
         if self._diverged or self._rejecting:
+            self._audits.check_devices(step, batch)  # a faulty one may be the cause
             self._commit((), {})
             return False
         for guard in self._guards:
@@ -96,6 +115,8 @@ class Trainer:
         parts = PARTS if self._agreed else self._parts_at.get(step)
         if evaluations or parts is not None:
             self._commit(parts or (), evaluations)
+        if self._agreed.ends_attempt:  # after the save has begun, which must not wait for it
+            self._audits.check_devices(step, batch)
         self._recorder.start_clock()
         return not self._agreed.ends_attempt
 
@@ -178,6 +199,6 @@ class Trainer:
     def _measure(self, split: Split, averaged: bool) -> dict[str, Any] | None:
         if self._agreed.ends_attempt:
             return None
-        place = {"rank": dist.get_rank(), "ranks": dist.get_world_size()}
+        rank, ranks = dist.get_rank(), dist.get_world_size()
         with self.engine.with_averaged_weights() if averaged else nullcontext():
-            return evaluate_loss(self.spec, split, self.engine.sums, gather=self._gather, **place)
+            return evaluate_loss(self.spec, split, self.engine.sums, gather=self._gather, rank=rank, ranks=ranks)

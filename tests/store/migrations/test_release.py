@@ -101,3 +101,12 @@ def test_what_was_purged_before_the_upgrade_is_noticed(released_lab):
         file.unlink()
     lab.run_to_results()
     assert results(lab) == before and lab.attempts() == len(RUNS) and tokens.exists()
+
+
+@pytest.mark.parametrize("release", RELEASES, indirect=True)
+def test_steps_without_digests_are_replayed_to_the_releases_bits(release, released_lab):
+    lab = released_lab
+    lab.set({"on_code_change": "keep"})
+    for step in "34":
+        assert lab.samerun("export", "exact-1", "--step", step, "-o", step) == 0
+    assert lab.stored("exact-1").chain.own[4].resumable  # which takes the checksums that the release has recorded

@@ -18,6 +18,8 @@ from training.engine.engine import Engine
 from training.model.attention import stock_implementation
 from training.model.build import build_skeleton
 from training.model.teacher import teacher_attention, teacher_skeleton
+from training.trainer.digest import WeightsDigest
+from training.trainer.pace.stopwatch import Stopwatch
 from training.trainer.rehearsal.fit import hardware_of
 from training.trainer.rehearsal.make_believe import fake_tensors, first_rank_of
 from training.trainer.rehearsal.memory import blank_batches
@@ -66,7 +68,9 @@ class Watch(TorchDispatchMode):
             if plain(name) in self._listed and any(tensor.is_floating_point() for tensor in tensors):
                 self.nondeterministic.add(name)
             reads_values = {torch.Tag.data_dependent_output} & set(operation.tags) or name in ("nonzero", "bincount")
-            if reads_values or (name in ("_to_copy", "copy_") and not result.is_cuda):
+            if reads_values or (
+                name in ("_to_copy", "copy_") and not result.is_cuda and not keywords.get("non_blocking")
+            ):
                 self.waits.append(name)
         return result
 
@@ -81,7 +85,7 @@ class Watch(TorchDispatchMode):
         return mock.patch.object(FakeTensor, method, counted)
 
 
-def watch_a_step(spec, meanwhile=lambda engine: None):
+def watch_a_step(spec, meanwhile=lambda engine: None, afterwards=lambda engine: None):
     with first_rank_of(4 if spec.train.context_parallel > 1 else 2, "cuda") as device:
         own_kernels = {"compile": False, "optimizer": "torch", "loss": "chunked"}
         backends = resolve_backends(spec, hardware_of(find_gpu("H100")), None).model_copy(update=own_kernels)
@@ -94,6 +98,7 @@ def watch_a_step(spec, meanwhile=lambda engine: None):
             for method in ("item", "tolist", "__int__", "__bool__"):
                 stack.enter_context(watch.counting(method))
             engine.step(1, blank_batches(engine), 1, 1e-4, before_update=lambda: meanwhile(engine))
+            afterwards(engine)
     return watch
 
 
@@ -103,6 +108,17 @@ def test_a_step_is_deterministic_and_waits_once(tokenizer, tmp_path, case):
     teacher = tiny.write_pretrained(tmp_path, "qwen2") if case == "distill" else None
     watch = watch_a_step(tiny.make_spec(tokenizer, teacher=teacher, **CASES[case]))
     assert (watch.nondeterministic, watch.waits) == (set(), ["tolist"])
+
+
+def test_the_digest_and_the_stopwatch_add_no_wait(tokenizer):
+    def as_the_trainer_does(engine):
+        with Stopwatch(engine.units, engine.device).timing_first_pass():
+            engine.dry_passes(1, blank_batches(engine))
+        digests.append(WeightsDigest(engine.module, engine.device).take())
+
+    digests = []
+    watch = watch_a_step(tiny.make_spec(tokenizer), afterwards=as_the_trainer_does)
+    assert (watch.nondeterministic, watch.waits, len(digests)) == (set(), ["tolist"], 1)
 
 
 def test_both_faults_would_be_seen(tokenizer):

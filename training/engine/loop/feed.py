@@ -38,13 +38,21 @@ class Feed:
 
     def read(self, step: int) -> Batch:
         samples = samples_of_step(self._trajectory, self._train, step)
-        micro_batches = [self._batches.micro_batch(samples, first, rows) for first, rows in self._layout(step)]
+        micro_batches = self._micro_batches(step, self._layout(step))
         positions = self._batches.positions(range(samples.stop, samples.stop))
         return Batch(micro_batches, *self._batches.counts(samples), positions)
+
+    def read_part(self, step: int, layout: list[tuple[int, int]]) -> list[MicroBatch]:
+        """Other micro-batches than its own. The thread that reads ahead does it, since the two share their caches."""
+        return self._reader.submit(self._micro_batches, step, layout).result()
 
     def rows(self, step: int) -> list[Sample]:
         """Where each row of the step's whole batch lies in the token files."""
         return self._batches.rows(samples_of_step(self._trajectory, self._train, step))
+
+    def _micro_batches(self, step: int, layout: list[tuple[int, int]]) -> list[MicroBatch]:
+        samples = samples_of_step(self._trajectory, self._train, step)
+        return [self._batches.micro_batch(samples, first, rows) for first, rows in layout]
 
 
 def _start_positions(spec: RunSpec) -> dict[str, int] | None:

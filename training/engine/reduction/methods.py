@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from training.engine.optim.sharded import as_dtensor, local
 from training.engine.reduction.order import Deal, SumTree, most_sums_held
-from training.engine.reduction.ordered_sum import Level, OrderedSum
+from training.engine.reduction.ordered_sum import Level, Observer, OrderedSum
 from training.engine.sharding import Sharding, groups_by_node
 from training.settings.resolved import Backends, EngineSpec
 
@@ -21,6 +21,11 @@ class Reduction:
         self._sharding = sharding
         self.team = dist.get_world_size()
         """How many neighbouring ranks are to get consecutive micro-batches."""
+        self.observer: Observer | None = None
+
+    def show_to(self, observer: Observer | None) -> None:
+        """Under `exact`, it sees each gradient that this rank computes, before that is added to any other."""
+        self.observer = observer
 
     def begin_round(self, deal: Deal, turn: int) -> None:
         is_last = turn == deal.rounds - 1
@@ -50,6 +55,11 @@ class _Ordered(Reduction):
         teams = [team for team in (1, per_node) if team >= fewest and team % slices == 0]
         if teams and self._sum_group >= max(spec.train.batch_sizes) // backends.micro_batch_size * slices:
             self.team = teams[0]
+
+    def show_to(self, observer: Observer | None) -> None:
+        super().show_to(observer)
+        for each in self._sums:
+            each.observer = observer
 
     def gradients_held(self, deal: Deal) -> float:
         return most_sums_held(self._tree(deal), deal) / self.team

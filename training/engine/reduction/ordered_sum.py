@@ -4,6 +4,7 @@ At each level every rank takes over one slice of its peers' sums, and adds these
 sum, as plain FSDP does, and not the gradient of each of its micro-batches.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import lru_cache
 
@@ -15,6 +16,7 @@ from training.engine.reduction.order import Deal, SumTree
 
 Sums = dict[range, list[Tensor]]
 """By branch, in order: the sum for each parameter, or one flat tensor for all."""
+Observer = Callable[[list[Tensor]], None]
 
 
 @dataclass(frozen=True)
@@ -32,9 +34,12 @@ class OrderedSum:
         self._levels, self._replicas, self._compute_dtype = levels, replicas, compute_dtype
         self._copies = replicas.size() if replicas else 1
         self._held: list[Sums] = [{} for _ in range(len(levels) + 1)]
+        self.observer: Observer | None = None
 
     def add(self, gradients: list[Tensor], tree: SumTree, deal: Deal, turn: int) -> list[Tensor] | None:
         """Takes this round's whole gradients, and may overwrite them. The last round gives this rank's shards."""
+        if self.observer:
+            self.observer(gradients)
         is_last, shards = turn == deal.rounds - 1, deal.ranks // self._copies
         if (share := deal.share(dist.get_rank(), turn)) is not None:
             _push(self._held[0], range(share, share + 1), gradients, tree)

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from training.engine.process import forbid_tf32
-from training.evaluation.scores.loss import evaluate_loss, evaluated_pairs, kinds_of_weights, with_average
+from training.evaluation.scores.loss import evaluate_loss, evaluated_pairs, kinds_of_weights, with_average, with_rows
 from training.evaluation.scores.tasks import generate_samples, score_tasks
 from training.evaluation.unsharded.model import load_model
 from training.evaluation.unsharded.scorer import Scorer
@@ -17,6 +17,7 @@ from training.settings.resolved import EngineSpec
 from training.store.attempts import setup_of
 from training.store.backends import read_backends
 from training.store.checkpoints import Checkpoint
+from training.store.run.inventory import Inventory, Measured
 from training.store.run.spec import RunSpec, Split
 
 
@@ -40,24 +41,36 @@ def evaluate_checkpoint(
             loaded[averaged] = load_model(spec.engine, weights, devices, precision, checkpoint.results)
         return loaded[averaged]
 
+    before = Inventory(spec).measured_before(checkpoint.step) if split == "validation" else Measured([], {}, [])
     if not (outcome := partial):
         scorer = Scorer(spec.engine, devices, precision, checkpoint.results)
         if spec.references:
             device = torch.cuda.get_device_name(0) if gpus else backends["cpu_threads"]
             folder = spec.references / fingerprint(precision, device)
             scorer.provide_references(folder, evaluated_pairs(spec, split), spec.read_in_place)
-        outcome = with_average(lambda averaged: evaluate_loss(spec, split, scorer.sums_of(load(averaged))), spec)
+        known = {row["source"] for row in before.rows}
+        outcome = with_average(lambda mean: evaluate_loss(spec, split, scorer.sums_of(load(mean)), without=known), spec)
         assert outcome
+        outcome = with_rows(outcome, before.rows) if known else outcome
     model = load(kinds_of_weights(spec)[-1])
     settings, engine = spec.settings.evaluation, spec.engine
     if split == "validation" and settings.generation and "samples" not in outcome:
         yield outcome | {"lacks": "samples"}
         tokenizer, options = _prompting(engine)
-        outcome["samples"] = generate_samples(model, tokenizer, settings.generation, engine.sequence_length, **options)
+        outcome["samples"] = before.samples or generate_samples(
+            model, tokenizer, settings.generation, engine.sequence_length, **options
+        )
     if split == "validation" and settings.tasks:
         yield outcome | {"lacks": "task scores"}
         tokenizer, options = _prompting(engine)
-        outcome["rows"] += score_tasks(model, tokenizer, settings.tasks, settings.micro_batch_size, **options)
+        scores = {}
+        for name in settings.tasks.names:  # each alone, so that its score does not depend on which others there are
+            task = settings.tasks.model_copy(update={"names": [name]})
+            scores[name] = before.tasks.get(name) or score_tasks(
+                model, tokenizer, task, settings.micro_batch_size, **options
+            )
+        distinct = {(row["source"], row["metric"]): row for rows in scores.values() for row in rows}
+        outcome |= {"rows": [*outcome["rows"], *distinct.values()], "tasks": scores}
     yield outcome
 
 

@@ -1,7 +1,7 @@
 """The loss on the validation or test sources: one function for evaluation jobs and for the trainer's ranks."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from typing import Any
 
 from training.data.batches.samples import MicroBatch
@@ -19,6 +19,7 @@ def evaluate_loss(
     split: Split,
     sums: Callable[[MicroBatch | None], Sums],
     *,
+    without: Collection[str] = (),
     rank: int = 0,
     ranks: int = 1,
     gather: Callable[[Measured], list[Measured] | None] = lambda mine: [mine],
@@ -27,6 +28,8 @@ def evaluate_loss(
     settings, seen, rows = spec.settings.evaluation, read_seen(spec.check, split), []
     for prefix, sets in {"": evaluation_sets, UNSEEN: unseen_sets}.items():
         for source, samples in sets(spec.data, split, settings.samples, seen).items():
+            if source in without:
+                continue
             size, measured = settings.micro_batch_size, []
             for start in range(0, len(samples), size * ranks):
                 first = start + rank * size
@@ -51,6 +54,16 @@ def with_average(measure: Callable[[bool], dict[str, Any] | None], spec: RunSpec
         return None
     rows = (row for row in average["rows"] if row["metric"].removeprefix(UNSEEN) not in UNITS)
     return trained | {"rows": trained["rows"] + [row | {"metric": AVERAGED + row["metric"]} for row in rows]}
+
+
+def with_rows(evaluation: dict[str, Any], rows: list[dict[str, Any]]) -> dict[str, Any]:
+    """As if the sources of these rows had been measured with its own."""
+
+    def place(row: dict[str, Any]) -> tuple[bool, bool, str]:
+        return row["metric"].startswith(AVERAGED), UNSEEN in row["metric"], row["source"]
+
+    joined = evaluation | {"rows": sorted(evaluation["rows"] + rows, key=place)}
+    return joined | {"loss": overall(joined)}
 
 
 def _metrics(spec: RunSpec, samples: EvaluationSet, measured: list[Measured]) -> dict[str, float]:

@@ -15,11 +15,14 @@ from training.errors import UserError, notify
 from training.launch.restarts import FINAL_REASONS, conclude, may_start
 from training.launch.sizes import sizes_of
 from training.launch.slurm import containers, gpu_model, own_job, sbatch, training_job
+from training.launch.slurm.exclusion import nodes_to_avoid, without_bad_nodes
 from training.launch.slurm.own_job import Fate
 from training.launch.slurm.queue import cancel
 from training.launch.slurm.regrowth import Regrowth
 from training.launch.slurm.through_submitit import take_over_requeue
 from training.store.attempts import Attempt
+from training.store.bad_nodes import bad_nodes
+from training.store.files import write_text
 from training.store.run.platform import is_bound
 from training.store.run.spec import RunSpec
 from training.store.sharing import share_with_group
@@ -31,7 +34,7 @@ STALE_FILE_SECONDS = 60  # how long NFS keeps what it knows of a file
 
 class Allocation:
     def __init__(self, run_file: Path, activation: str | None = None) -> None:
-        self._got_term = self._has_successor = self._regrows = False
+        self._got_term = self._has_successor = self._regrows = self._has_bad_nodes = False
         self._fate: Fate | None = None
         signal.signal(signal.SIGTERM, lambda *_: setattr(self, "_got_term", True))
         self._requeue, self._activation = take_over_requeue(), activation
@@ -50,7 +53,7 @@ class Allocation:
             self._job.note_end(self._submission, "ended")
             return 1
         models = gpu_model.of_this_job(training_job.full_request(self._spec))
-        if self._leaves_for_other_gpus(models):
+        if self._leaves_for_other_gpus(models) or self._leaves_bad_nodes():
             return 0
         nodes = self._take_nodes()
         ranks = nodes * self._resources.ranks_per_node
@@ -99,6 +102,28 @@ class Allocation:
         self._submission["left_for"] = list(wanted)  # should that not help, the trainer says why it cannot go on
         return self._submit_successor()
 
+    def _leaves_bad_nodes(self) -> bool:
+        """Likewise, it may get a node that has been found out since its submission."""
+        if not (held := self._bad_nodes_held()):
+            return False
+        notify(f"this job has {', '.join(held)}, so it leaves the run to one that does without")
+        if not self._job.failure.exists() and self._submit_successor():
+            return True
+        if is_faulty := any(bad_nodes(self._spec.trajectory.lineage)[name].is_faulty for name in held):
+            self._end_for_good()  # Snakemake submits the next, unless the run has failed
+        return is_faulty
+
+    def _bad_nodes_held(self) -> list[str]:
+        """Those of this job that a new one would not ask for. If there can be no new one, the run has failed."""
+        lineage = self._spec.trajectory.lineage
+        held = [name for name in own_job.node_names() if name in known] if (known := bad_nodes(lineage)) else []
+        try:
+            avoided = held and nodes_to_avoid(lineage, self._next_request(), own_job.submitters_environment())
+        except UserError as error:
+            write_text(self._job.failure, f"an audit: {error}")
+            return held
+        return [name for name in held if name in avoided]
+
     def _could_get_other_gpus(self) -> bool:
         first = training_job.full_request(self._spec)
         return gpu_model.asking_for(self._model, first) != first
@@ -139,6 +164,7 @@ class Allocation:
             interruption = "regrown" if self._regrows else "time limit"
         elif not interruption and status == 128 + signal.SIGKILL and not attempt.first_fault():
             attempt.report_fault(0, "killed", f"a rank got SIGKILL. If memory ran out, {HOST_MEMORY_ADVICE}")
+        self._has_bad_nodes = attempt.note("ending").get("reason") not in FINAL_REASONS and bool(self._bad_nodes_held())
         if not conclude(self._spec, attempt, interruption):
             self._end_for_good()
         elif self._fate is None:  # concluding takes time, in which the job may have been cancelled
@@ -158,7 +184,7 @@ class Allocation:
     def _restart(self, attempt: Attempt) -> None:
         # A requeued job keeps its first request, and a size or a time limit that has been cut.
         may_be_cut = self._resources.min_nodes or "time-min" in training_job.full_request(self._spec)
-        if (may_be_cut or self._could_get_other_gpus()) and self._submit_successor():
+        if (may_be_cut or self._has_bad_nodes or self._could_get_other_gpus()) and self._submit_successor():
             return
         for _ in range(2):
             if self._requeue() or not own_job.fate(got_term=self._got_term).is_running:
@@ -166,18 +192,25 @@ class Allocation:
                 return
         self._submit_successor()
 
+    def _next_request(self) -> sbatch.Request:
+        request = gpu_model.asking_for(self._model, training_job.full_request(self._spec))
+        return request | dict.fromkeys(training_job.FOR_THE_FIRST_JOB)
+
     def _submit_successor(self) -> bool:
         if self._has_successor or self._job.submission.get("job_id") != own_job.job_id():
             return self._has_successor
-        once = dict.fromkeys(training_job.FOR_THE_FIRST_JOB)
-        request = gpu_model.asking_for(self._model, training_job.full_request(self._spec))
-        request |= once | {"dependency": f"afterany:{own_job.job_id()}"}
+        environment = own_job.submitters_environment()
         submission = self._submission | {"after": own_job.job_id()}
         script = training_job.script_of(self._spec, self._run_file, self._activation)
         try:
-            sbatch.submit(self._job, submission, request, script, own_job.submitters_environment())
+            request = without_bad_nodes(self._spec.trajectory.lineage, self._next_request(), environment)
+            request |= {"dependency": f"afterany:{own_job.job_id()}"}
+            sbatch.submit(self._job, submission, request, script, environment)
         except (sbatch.TryLater, UserError) as error:
-            if not (tried := self._job.submission).get("refused"):  # Slurm may have taken it after all
+            tried = self._job.submission
+            if not (
+                tried.get("refused") or tried.get("job_id") == own_job.job_id()
+            ):  # Slurm may have taken it after all
                 self._submission["unconfirmed"] = [*self._submission.get("unconfirmed", []), tried["name"]]
             self._job.note_submission(self._submission)
             notify(f"warning: this job could not submit the next one: {error}")

@@ -67,9 +67,13 @@ def was_cancelled(other_id: str) -> bool:
     return "CANCELLED" in answer.stdout.split()
 
 
+def node_names() -> list[str]:
+    return insist("scontrol", "show", "hostnames", os.environ["SLURM_JOB_NODELIST"]).stdout.split()
+
+
 def shrink(nodes: int) -> None:
     """Gives the other nodes back. Where a site forbids that, they stay idle."""
-    hosts = insist("scontrol", "show", "hostnames", os.environ["SLURM_JOB_NODELIST"]).stdout.split()
+    hosts = node_names()
     surplus = [host for host in hosts if host != os.environ["SLURMD_NODENAME"]][nodes - 1 :]
     kept = ",".join(host for host in hosts if host not in surplus)
     with tempfile.TemporaryDirectory() as folder:  # scontrol leaves scripts where it is called

@@ -6,8 +6,10 @@ import time
 
 from training.launch.sizes import sizes_of
 from training.launch.slurm import own_job, sbatch, training_job
+from training.launch.slurm.exclusion import excluding
 from training.launch.slurm.gpu_model import GpuModel, asking_for
 from training.store.attempts import Attempt
+from training.store.bad_nodes import bad_nodes
 from training.store.run.spec import RunSpec
 
 # A start that Slurm expects within this time counts as now: its clock is not this node's.
@@ -39,8 +41,8 @@ class Regrowth:
 
     def _are_free(self, more: int) -> bool:
         request = asking_for(self._model, training_job.request(self._spec.settings.resources, [more]))
-        others = ",".join(filter(None, [os.environ["SLURM_JOB_NODELIST"], request.get("exclude")]))
-        start = sbatch.dry_run(request | {"exclude": others, "clusters": None}, own_job.submitters_environment())
+        request = excluding(request, [os.environ["SLURM_JOB_NODELIST"], *bad_nodes(self._spec.trajectory.lineage)])
+        start = sbatch.dry_run(request | {"clusters": None}, own_job.submitters_environment())
         return isinstance(start, float) and start < time.time() + NOW_SECONDS
 
 

@@ -8,6 +8,7 @@ from training.launch.actions import FrozenAction
 from training.launch.shell import last_words
 from training.launch.side_jobs import Needs
 from training.launch.slurm import sbatch
+from training.launch.slurm.exclusion import without_bad_nodes
 from training.launch.slurm.partitions import time_limit
 from training.launch.slurm.queue import QUEUE, Standing, cancel
 from training.launch.slurm.sbatch import PACING, Request
@@ -15,6 +16,7 @@ from training.launch.slurm.through_submitit import Script
 from training.launch.terminal.board import BOARD
 from training.settings.resources import Resources, SideJob, minutes_of
 from training.store.attempts import Job
+from training.store.run.spec import RunSpec
 
 _CUT_SHORT = ("PREEMPTED", "NODE_FAIL", "BOOT_FAIL")
 MAX_SUBMISSIONS = 30
@@ -97,7 +99,10 @@ class SideJobWaiter:
         self._failure.unlink(missing_ok=True)
         command, on_failure = shlex.join(["bash", str(self._action.script)]), shlex.join(["touch", str(self._failure)])
         script = Script([self._activation or "", f"{command} || {{ {on_failure}; exit 1; }}"])
-        return sbatch.submit(self._job, {"run": self._action.stage}, self._request, script)
+        request, run_file = self._request, self._action.arguments.get("run")
+        if run_file:
+            request = without_bad_nodes(RunSpec.read(Path(run_file)).trajectory.lineage, request)
+        return sbatch.submit(self._job, {"run": self._action.stage}, request, script)
 
     def _require_another_chance(self, ending: str) -> None:
         """An estimate that has proved too low is doubled."""

@@ -7,6 +7,7 @@ from typing import Any
 from training.launch.shell import import_from
 from training.launch.sizes import sizes_of
 from training.launch.slurm import gpu_model, sbatch
+from training.launch.slurm.exclusion import without_bad_nodes
 from training.launch.slurm.sbatch import Request
 from training.launch.slurm.through_submitit import Script
 from training.settings.resources import Resources
@@ -47,6 +48,7 @@ def script_of(spec: RunSpec, run_file: Path, activation: str | None) -> Script:
 
 def submit(spec: RunSpec, run_file: Path, submission: dict[str, Any], activation: str | None) -> str:
     asked = gpu_model.asking_for(gpu_model.begun_on(spec), full_request(spec))
+    asked = without_bad_nodes(spec.trajectory.lineage, asked)
     return sbatch.submit(spec.job, submission, asked, script_of(spec, run_file, activation))
 
 

@@ -1,6 +1,7 @@
 """Evaluates kept steps beside the training job."""
 
 import textwrap
+from collections.abc import Collection
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -14,7 +15,7 @@ from training.store.checkpoints import Checkpoint, DamagedCheckpoint
 from training.store.files import read_checked_json, write_checked_json
 from training.store.hashes import require_unchanged
 from training.store.retention import prune
-from training.store.run.inventory import Inventory, Point, partial_key
+from training.store.run.inventory import Inventory, partial_key
 from training.store.run.spec import RunSpec, Split
 
 
@@ -22,10 +23,10 @@ def run(run: Path, steps: list[int], launcher: str) -> None:
     """Also takes any other step that is ready and that no job has begun, which saves those jobs their start-up."""
     spec = RunSpec.read(run)
     gpus = cache(lambda: _get_gpus(spec, launcher))
-    tried: set[Point] = set()
+    tried: set[tuple[Checkpoint, Split]] = set()
     while ready := _next_ready(spec, steps, tried):
         checkpoint, split = ready
-        tried.add((checkpoint.step, split))
+        tried.add(ready)
         result = checkpoint.result(spec.evaluation_keys[split])
         result.parent.mkdir(parents=True, exist_ok=True)
         try:
@@ -36,14 +37,18 @@ def run(run: Path, steps: list[int], launcher: str) -> None:
             continue
         except DamagedCheckpoint as error:
             notify(f"warning: {error}")
+        except BaseException:  # torch.distributed.checkpoint raises one
+            if checkpoint.folder.exists():  # else an audit has withdrawn the step, which is going to come again
+                raise
         prune(spec.claim)
 
 
-def _next_ready(spec: RunSpec, own_steps: list[int], tried: set[Point]) -> tuple[Checkpoint, Split] | None:
+def _next_ready(spec: RunSpec, own_steps: list[int], tried: Collection[object]) -> tuple[Checkpoint, Split] | None:
     run = Inventory(spec)
     failed_elsewhere = {point for point in run.partial_evaluations if point[0] not in own_steps}
-    due = (point for point in run.due_evaluations if point not in tried and point not in failed_elsewhere)
-    return next(((checkpoint, split) for step, split in due if (checkpoint := run.kept(step))), None)
+    due = (point for point in run.due_evaluations if point not in failed_elsewhere)
+    kept = ((checkpoint, split) for step, split in due if (checkpoint := run.kept(step)))
+    return next((each for each in kept if each not in tried), None)
 
 
 def _get_gpus(spec: RunSpec, launcher: str) -> int:

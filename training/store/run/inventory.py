@@ -5,13 +5,13 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from training.errors import UserError
 from training.store.attempts import Attempt
 from training.store.chains import Stretch
 from training.store.checkpoints import Checkpoint
-from training.store.evaluation_history import Covered, validation_history
+from training.store.evaluation_history import SAMPLES, TASK, Covered, validation_history
 from training.store.files import read_checked_json
 from training.store.ranking import METHOD, overall
+from training.store.replays import replayed
 from training.store.run.spec import EXPORT_SUMMARY, RunSpec, Split
 from training.store.store import Store
 
@@ -23,6 +23,13 @@ class Evaluation(NamedTuple):
     content: dict[str, Any]
     earlier_code: str | None
     """None if the present code made it."""
+
+
+class Measured(NamedTuple):
+    rows: list[dict[str, Any]]
+    """Of validation sources."""
+    tasks: dict[str, list[dict[str, Any]]]
+    samples: list[dict[str, str]]
 
 
 def partial_key(key: str) -> str:
@@ -43,6 +50,12 @@ class Inventory:
         head = self.chain.head
         return bool(head and head.diverged) or any(trajectory.divergence() for trajectory in self.spec.ancestors)
 
+    @property
+    def last_step(self) -> int:
+        """The last on record that has updated the weights."""
+        head = self.chain.head
+        return head.step - head.diverged if head else self.spec.trajectory.start
+
     @cached_property
     def is_trained(self) -> bool:
         """The last weights may be gone once the model is exported."""
@@ -56,12 +69,18 @@ class Inventory:
             f"takes the same kind of device{f' and {ranks} rank(s)' if ranks else ''}."
         )
 
+    @cached_property
+    def checkpoints(self) -> dict[int, Checkpoint]:
+        """By step, in order: its own, and those that replays have added between them."""
+        added = {each.step: each for each in replayed(self.spec.trajectory.lineage, self.chain.checkpoints)}
+        return dict(sorted((added | self.chain.own).items())) if added else self.chain.own
+
     def kept(self, step: int) -> Checkpoint | None:
-        checkpoint = self.chain.own.get(step)
+        checkpoint = self.checkpoints.get(step)
         return checkpoint if checkpoint and checkpoint.has("weights") else None
 
     def results_at(self, step: int) -> Path | None:
-        if checkpoint := self.chain.own.get(step):
+        if checkpoint := self.checkpoints.get(step):
             return checkpoint.results
         # In format 1 the trainer's own evaluations need no checkpoint, and belong to the next one.
         index = bisect.bisect(self.chain.checkpoints, step, key=lambda checkpoint: checkpoint.step)
@@ -98,14 +117,19 @@ class Inventory:
         rows = (read_checked_json(self.spec.check / "check.json") or {}).get("sources", [])
         return any(row.get("set_aside") or row.get("too_long") for row in rows if row["role"] != "train")
 
-    def rows_from_other_validations(self, step: int) -> list[dict[str, Any]]:
-        """For a gap: what was measured there on the same sources, when the run had more or fewer."""
-        wanted, rows = dict(self.spec.validations.get(self.spec.evaluation_keys["validation"], {})), []
+    def measured_before(self, step: int, *, even_if_outdated: bool = False) -> Measured:
+        """The parts of a step's validation that were measured when the run had other sources, tasks or prompts."""
+        wanted = dict(self.spec.validations.get(self.spec.evaluation_keys["validation"], {}))
+        rows, tasks, samples = Measured([], {}, [])
         for key, covered in self._other_validations.items():
-            if (same := {name for name, _ in wanted.items() & covered.items()}) and (found := self.result(step, key)):
+            same = {name for name, _ in wanted.items() & covered.items()}
+            if same and (found := self.result(step, key)) and (even_if_outdated or not self.is_outdated(found)):
+                scores = found.get("tasks", {})
                 rows += [row for row in found["rows"] if row["source"] in same]
+                tasks |= {name: its_rows for name, its_rows in scores.items() if TASK + name in same}
+                samples += found.get("samples", []) if SAMPLES in same else []
                 wanted = {name: value for name, value in wanted.items() if name not in same}
-        return rows
+        return Measured(rows, tasks, samples)
 
     @cached_property
     def _other_validations(self) -> dict[str, Covered]:
@@ -179,17 +203,4 @@ class Inventory:
 
 
 def kept_steps(run: Inventory) -> list[int]:
-    return [step for step in run.chain.own if run.kept(step)]
-
-
-def kept_checkpoint(run: Inventory, step: int | None) -> Checkpoint:
-    """Without a step, the newest that is kept."""
-    steps, name = kept_steps(run), run.spec.name
-    if not steps:
-        raise UserError(f"run {name} has no kept step yet")
-    if checkpoint := run.kept(steps[-1] if step is None else step):
-        return checkpoint
-    raise UserError(
-        f"run {name}: step {step} is not kept; the kept steps are {', '.join(map(str, steps))}. "
-        "To keep more of a run, set checkpoint.keep_every_steps before it trains"
-    )
+    return [step for step in run.checkpoints if run.kept(step)]

@@ -20,8 +20,9 @@ def other_platform(spec: RunSpec, what: str, way_on: str) -> str:
 
 
 def last_trainer(spec: RunSpec) -> Attempt | None:
-    """The attempt that trained the step which the run would go on from. None before its first step."""
-    checkpoint = spec.trajectory.resume_checkpoint()
+    """The attempt that trained the step which the run would go on from, or that it replays. None before any step."""
+    followed = spec.trajectory.followed()
+    checkpoint = followed.head if followed else spec.trajectory.resume_checkpoint()
     return Attempt.that_wrote(checkpoint) if checkpoint and checkpoint.step > spec.trajectory.start else None
 
 

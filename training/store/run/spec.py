@@ -5,6 +5,7 @@ from typing import Literal
 
 from pydantic import AliasChoices, BaseModel, Field, ValidationError
 
+from training.fingerprint import fingerprint
 from training.settings.resolved import DataSpec, EngineSpec
 from training.settings.run import Settings
 from training.store.attempts import Job
@@ -55,6 +56,8 @@ class RunSpec(BaseModel, frozen=True):
     """The same for those that only evaluations read."""
     probes: dict[str, str] = {}
     """By name, each probe's function within the snapshot."""
+    probe_steps: dict[str, list[int]] = {}
+    """For a replay under `exact`: the steps at which each probe has no value yet."""
     provenance: dict = {}
     code: Path
     """The snapshot of the source that jobs run from."""
@@ -124,6 +127,22 @@ class RunSpec(BaseModel, frozen=True):
         """Where this run, or one that it depends on, ended with a non-finite loss."""
         return next(filter(None, (trajectory.divergence() for trajectory in (self.trajectory, *self.ancestors))), None)
 
+    @property
+    def audit_every_steps(self) -> int | None:
+        """A replay needs no audits, since each of its steps is compared with the record."""
+        audit, resources = self.settings.audit, self.settings.resources
+        if audit is None or self.trajectory.retrace or not self.engine.exact:
+            return None
+        return audit.interval(gpus=resources.ranks if resources.device == "cuda" else 0)
+
+    def probe_version(self, name: str) -> str:
+        """A fingerprint of its code, which the snapshot has in the name of its folder."""
+        return fingerprint(self.probes[name].rpartition("/user/")[2])
+
+    def probe_failure(self, name: str) -> Path:
+        """Exists once this version of the probe has failed, after which no replay is made for it."""
+        return self.trajectory.lineage / "failed-probes" / self.probe_version(name)
+
     def checkpoint_steps(self) -> list[int]:
         checkpoint, trajectory = self.settings.checkpoint, self.trajectory
         intervals = (checkpoint.every_steps, checkpoint.keep_every_steps)
@@ -131,8 +150,9 @@ class RunSpec(BaseModel, frozen=True):
         return sorted({*between, trajectory.steps})
 
     def weight_steps(self) -> list[int]:
-        """After a rollback, steps come again for which the plan had a result already, or another run's job."""
-        if self.trajectory.rollbacks and (self.claim.checkpoint.keep_best or not self.settings.evaluation.inline):
+        """After going back, steps come again for which the plan had a result already, or another run's job."""
+        may_come_again = self.trajectory.rollbacks or self.audit_every_steps
+        if may_come_again and (self.claim.checkpoint.keep_best or not self.settings.evaluation.inline):
             return [*self.weights_at, *(step for steps in self.claim.awaited.values() for step in steps)]
         return list(self.weights_at)
 

@@ -1,7 +1,7 @@
 """Feeds W&B from the store.
 
-W&B cannot take a row back. A step therefore joins the run's curves only once it is settled, which means that no restart
-and no rollback can change its outcome. Until then it is shown apart, under `live/`.
+W&B cannot take a row back. A step therefore joins the run's curves only once it is settled, which means that no
+restart, rollback or audit can change its outcome. Until then it is shown apart, under `live/`.
 """
 
 from collections.abc import Iterator
@@ -9,7 +9,7 @@ from contextlib import suppress
 from typing import Any, NamedTuple
 
 from training.fingerprint import fingerprint
-from training.store.checkpoints import EXPERTS, METRICS, PROBES, Checkpoint, parse_rows
+from training.store.checkpoints import DIGEST, EXPERTS, METRICS, PROBES, Checkpoint, parse_rows
 from training.store.run.inventory import Inventory
 from training.store.run.spec import RunSpec
 from training.store.run.tables import evaluation_rows, to_number
@@ -59,6 +59,8 @@ def settled_rows(run: Inventory, after: int, *, is_over: bool) -> Measured:
     if run.spec.engine.exact:  # a step that is trained again comes out the same
         measured = _latest_rows(run, after)
         reached = measured.metrics[-1]["step"] if measured.metrics else after
+        if unaudited := run.spec.job.first_unaudited_step:
+            reached = min(reached, unaudited - 1)
     else:
         resumable = trajectory.resume_checkpoint()
         measured, reached = _measured(run, _committed(run, resumable, after)), resumable.step if resumable else 0
@@ -84,7 +86,7 @@ class Onlooker:
             self._go_back_to(min(note.back_to, self._live["step"]))
         self._rollbacks = len(trajectory.rollbacks)
         settled, latest = settled_rows(run, self._outbox.ledger()["step"], is_over=is_over), Measured([], [], [])
-        if self._shows_live and (trajectory.rollback or not run.spec.engine.exact):
+        if self._shows_live and (trajectory.rollback or run.spec.job.first_unaudited_step or not run.spec.engine.exact):
             latest = _latest_rows(run, self._live["step"]).after(self._live_after)
         # If a rollback came during the reading, the rows may be from both sides of it.
         if trajectory.current() == trajectory:
@@ -136,4 +138,5 @@ def _measured(run: Inventory, tables: Tables) -> Measured:
 
 
 def _numbers(row: dict[str, str], prefix: str = "") -> dict[str, Any]:
-    return {name if name == "step" else prefix + name: to_number(cell) for name, cell in row.items() if cell}
+    cells = ((name, cell) for name, cell in row.items() if cell and name != DIGEST)
+    return {name if name == "step" else prefix + name: to_number(cell) for name, cell in cells}

@@ -12,9 +12,9 @@ from training.engine.loop.loop import train
 from training.engine.loop.references import provide_references
 from training.engine.loop.tensors import build_engine, tensor_checksums
 from training.store.chains import Chain
-from training.store.checkpoints import METRICS
 from training.store.run.spec import RunSpec
 from training.trainer.rank import RENDEZVOUS_VARIABLE
+from training.trainer.replay.comparison import StepComparison
 from training.trainer.start import join_ranks
 
 
@@ -32,11 +32,10 @@ def replay(spec: RunSpec, first: int, last: int) -> dict[str, Any]:
 
 
 class _Comparison:
-    """Loss and gradient norm are on record for every step, and each tensor's checksum for every saved step."""
+    """Goes on from the first difference to the next saved step, where each tensor's checksum is on record."""
 
     def __init__(self, engine: Engine, chain: Chain, first: int) -> None:
-        self._engine, self._saved = engine, chain.own
-        self._rows = {int(row["step"]): row for row in chain.rows(METRICS, first)}
+        self._engine, self._saved, self._steps = engine, chain.own, StepComparison(engine, chain, first)
         self.difference: dict[str, Any] = {}
 
     def flag(self) -> int:
@@ -46,10 +45,7 @@ class _Comparison:
         return nullcontext()
 
     def after_step(self, step: int, lr: float, batch: Batch, result: StepResult) -> bool:
-        row = self._rows.get(step)
-        for name, value in {"loss": result.loss, "grad_norm": result.grad_norm}.items():
-            if row and repr(value) != row[name] and not self.difference:
-                self.difference = {"step": step, "metric": name, "recorded": row[name], "replayed": repr(value)}
+        self.difference = self.difference or self._steps.difference(step, result)
         if step in self._saved and (record := self._saved[step].record):
             checksums = tensor_checksums(self._engine.weights())
             if tensors := [name for name, checksum in record.tensors.items() if checksums.get(name) != checksum]:
