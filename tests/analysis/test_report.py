@@ -462,7 +462,7 @@ def test_audits_faults_and_slow_nodes_are_on_the_timeline(tmp_path, open_report)
     write_experiment(tmp_path, ["a"])
     page = open_report()
     marks = {trace["name"]: trace for trace in traces(page, "timeline")}
-    seconds = [[round(60 * x) for x in marks[name]["x"]] for name in ("clean audit", "wrong bits", "slow node")]
+    seconds = [[round(x) for x in marks[name]["x"]] for name in ("clean audit", "wrong bits", "slow node")]
     assert seconds == [[20, 40], [70], [110]]
     assert f"step 100, rank 1 on {node}" in html.unescape(marks["wrong bits"]["hovertext"][0])
     assert node in page.inner_text(".faults") and "2.5" in page.inner_text(".slow-nodes")

@@ -82,6 +82,10 @@ def test_labels_are_the_mask_and_padding_is_left_out(tmp_path, tokenizer):
     assert shard.mask.read(start, stop).tolist() == [False, False, True, True, True]
     with pytest.raises(UserError, match="no row of `input_ids` holds the tokenizer's EOS"):
         warnings(spec)
+    with pytest.raises(UserError, match=r"data.batching: the `labels` of a mask some tokens"):
+        warnings(build(tmp_path, tokenizer, sources={"a": source | {"as_is": True}}, sequence_length=4))
+    chosen = build(tmp_path, tokenizer, sources={"a": source | {"as_is": True}}, sequence_length=4, batching="whole")
+    assert DataCheck(chosen, None).batches_per_epoch(1) == 1
     write_jsonl(tmp_path / "a.jsonl", [{"input_ids": [5, 6, 7], "labels": [6, 7, -100]}])
     with pytest.raises(UserError, match=r"a.jsonl:1: each of 'labels' must be the token's own id"):
         build(tmp_path, tokenizer, sources={"a": source})

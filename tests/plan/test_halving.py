@@ -244,13 +244,17 @@ def test_a_step_that_has_passed_unevaluated_is_refused(study):
         work(lab)
 
 
-@pytest.mark.parametrize(
-    ("sweep", "warning"),
-    [({"seed": [1, 2]}, "compared with nothing"), ({"train.global_batch_size": [6, 12]}, "advantage of more tokens")],
-)
-def test_a_doubtful_comparison_gets_a_warning(study, sweep, warning):
-    [notice] = study({"sweep": sweep, "halving": {"at_steps": [3]}}).run(()).notices
-    assert warning in notice
+def test_a_halving_that_stops_nothing_gets_a_warning(study):
+    [notice] = study({"sweep": {"seed": [1, 2]}, "halving": {"at_steps": [3]}}).run(()).notices
+    assert "compared with nothing" in notice
+
+
+def test_batch_sizes_are_compared_only_where_the_larger_is_not_further_along(study):
+    lab = study({"sweep": {"train.global_batch_size": [6, 12]}, "halving": {"at_steps": [3]}})
+    assert not lab.run(()).notices
+    lab.set({"train.steps": None, "train.tokens": 72 * 16, "data.sequence_length": 16})
+    with pytest.raises(UserError, match="by step 3, the runs have trained on 18 to 36 samples"):
+        lab.run(())
 
 
 def test_the_share_is_rounded_up_exactly():

@@ -2,6 +2,7 @@
 
 import csv
 import shutil
+import subprocess
 import tarfile
 
 import pytest
@@ -92,6 +93,19 @@ def test_three_stages(new_lab, capsys):
     runs["cool"]["from"]["step"] = 5  # a step that was never saved
     lab.set({"runs": runs})
     assert to_train(lab) == {"base-to-5", "cool", "tune"}
+
+
+def test_a_bundle_lists_code_from_outside_the_working_folder_like_data(new_lab, tmp_path_factory):
+    code = tmp_path_factory.mktemp("elsewhere") / "net.py"
+    code.write_text(OWN_MODEL)
+    lab = new_lab({"model": {"architecture": f"{code}:Net"}})
+    lab.set({"model.settings": {"width": 8}})
+    lab.run_to_results()
+    assert lab.samerun("bundle", "-o", "bundle.tar.gz") == 0
+    with tarfile.open(lab.folder / "bundle.tar.gz") as archive:
+        listed = archive.extractfile("data.sha256").read()
+    checked = subprocess.run(["sha256sum", "-c"], input=listed, cwd=lab.folder, capture_output=True, check=True)
+    assert f"{code}: OK" in checked.stdout.decode()
 
 
 def test_own_model_file_and_a_bundle_of_it(new_lab, tmp_path, capsys):

@@ -1,5 +1,6 @@
 """`samerun bundle`: an archive in which `snakemake --profile local all` makes the same weights, given the data."""
 
+import hashlib
 import os
 import shutil
 import tarfile
@@ -86,14 +87,16 @@ def _fill(folder: Path, planner: Planner) -> None:
     inputs = Inputs(planner.experiment, planner.store)
     task_files = [found for run in planner.experiment.runs.values() if (found := inputs.task_files(run))]
     own_code = [path for found in planner.snapshot.user_files.values() for path in found.content]
+    digests = dict(inputs.digests)
     for path in {*own_code, *(file for found in task_files for file in found.files)}:
         if (name := os.path.relpath(path)).startswith(".."):
-            notify(f"warning: {path} lies outside the working folder and is not packed")
+            notify(f"{path} lies outside the working folder. Hand it over with the data; data.sha256 lists it")
+            digests[str(path)] = hashlib.sha256(path.read_bytes()).hexdigest()
         else:
             (folder / name).parent.mkdir(parents=True, exist_ok=True)
             shutil.copyfile(path, folder / name)
-    own = {path: digest for path, digest in inputs.digests.items() if Path(path).is_relative_to(Path.cwd())}
-    lines = [f"{digest}  {os.path.relpath(path) if path in own else path}\n" for path, digest in inputs.digests.items()]
+    own = {path for path in digests if Path(path).is_relative_to(Path.cwd())}
+    lines = [f"{digest}  {os.path.relpath(path) if path in own else path}\n" for path, digest in digests.items()]
     write_text(folder / "data.sha256", "".join(sorted(lines, key=lambda line: line[66:])))
     write_text(folder / "README.md", README.format(name=planner.experiment.name, expected=EXPECTED))
 

@@ -37,6 +37,8 @@ def find_contests(runs: dict[str, PlannedRun]) -> list[Contest]:
     contests = []
     for rivals in _grouped(entrants, halving.within):
         _require_comparable(rivals)
+        for step in halving.at_steps:
+            _require_equally_far(rivals, step)
         # A tokenizer with shorter tokens has the lower loss per token, however well the text is predicted.
         metric = (
             "bits_per_byte" if len({fingerprint(run.prepared.tokenizer.identity) for run in rivals}) > 1 else "loss"
@@ -109,6 +111,20 @@ def _require_comparable(rivals: list[PlannedRun]) -> None:
             )
 
 
+def _require_equally_far(rivals: list[PlannedRun], step: int) -> None:
+    """Runs are level if they have seen as many samples, or the same share of all that they are going to see."""
+    seen, shares = set(), set()
+    for run in rivals:
+        train, trajectory = run.spec.settings.train, run.spec.trajectory
+        seen.add(samples := sequences_between(train, 0, step))
+        shares.add(samples / sequences_between(train, 0, trajectory.steps))
+    if len(seen) > 1 and len(shares) > 1:
+        raise UserError(
+            f"halving: by step {step}, the runs have trained on {min(seen):,} to {max(seen):,} samples, so those with "
+            f"larger batches would win only because they are further along. {WAYS_OUT}"
+        )
+
+
 def _yardstick(run: PlannedRun) -> dict[str, Any]:
     """What a validation loss depends on, apart from the model."""
     settings, data = run.spec.settings, run.spec.settings.data
@@ -139,8 +155,4 @@ def _doubts(contest: Contest, rivals: list[PlannedRun]) -> list[str]:
     if halving.places(count) == count:
         why = f"{halving.keep} of {count} is rounded up to all" if count > 1 else "no other setting competes with it"
         return [f"warning: halving: run {rivals[0].spec.name} is compared with nothing, since {why}"]
-    for step in halving.at_steps:
-        seen = {sequences_between(run.spec.settings.train, 0, step) for run in rivals}
-        if len(seen) > 1:
-            return [f"warning: halving: at step {step}, runs with larger batches have the advantage of more tokens"]
     return []

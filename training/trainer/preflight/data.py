@@ -21,6 +21,7 @@ from training.trainer.preflight.remarks import data_warnings, require_all_read
 
 # Per source, ids are read in full up to this many, and at evenly spread places above it.
 SCANNED_TOKENS = 200_000_000
+SCANNED_ROWS = 1000
 BLOCK = 1 << 16
 SPLITS: tuple[Split, ...] = ("validation", "test")
 
@@ -36,6 +37,8 @@ class DataCheck:
         for name in dict.fromkeys([*settings.training_sources(), *(name for _, name in evaluated)]):
             require_all_read(name, spec)
             _require_room(name, Corpus(spec.sources[name]), settings)
+        for name in settings.training_sources():
+            _require_choice_of_batching(name, Corpus(spec.sources[name]), settings)
         self._spec, self._batches = spec, TrainingBatches(spec)
         self._corpora = {name: samples.corpus for name, samples in self._batches.samples.items()}
         for name, samples in self._batches.samples.items():
@@ -126,6 +129,18 @@ def _require_room(name: str, corpus: Corpus, settings: Data) -> None:
             f"are longer than {settings.sequence_length}, and would be left out. {enough} would do, and "
             f"{lengths.max()} takes them all. To go on without them, raise data.max_too_long above "
             f"{count / corpus.documents:.2f}"
+        )
+
+
+def _require_choice_of_batching(name: str, corpus: Corpus, settings: Data) -> None:
+    """Rows of ids with masked labels may be single examples, or pieces of a stream that was packed elsewhere."""
+    if settings.batching != "auto" or settings.sources[name].supervised or not corpus.supervised:
+        return
+    rows = map(corpus.document, range(0, corpus.documents, corpus.documents // SCANNED_ROWS + 1))
+    if not all(learned([row]).all() for row in rows):
+        raise UserError(
+            f"data.batching: the `labels` of {name} mask some tokens. Set `whole` if each row is an example, which "
+            "keeps it in one piece and apart from the others, or `packing` to cut across the rows"
         )
 
 
