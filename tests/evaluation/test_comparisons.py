@@ -89,7 +89,8 @@ def test_sources_count_equally_on_what_training_has_not_seen_and_an_added_one_ta
     mean, row = (2 * after[12, "fresh", "loss"] + after[12, "small", "loss"]) / 3, summary(lab)["main"]
     assert float(row["final_validation_loss"]) == float(row["best_validation_loss"]) == pytest.approx(mean)
     assert float(row["validation_loss.small"]) == after[12, "small", "loss"]
-    assert lab.stored().validation_losses == {12: pytest.approx(mean)}
+    means = {step: (2 * after[step, "fresh", "loss"] + after[step, "small", "loss"]) / 3 for step in (4, 8, 12)}
+    assert lab.stored().validation_losses == pytest.approx(means)
     lab.run()
     assert figures(lab) == after
 
