@@ -90,6 +90,13 @@ def write_plots_of(experiment: Experiment, results: Path) -> None:
         raise RuntimeError(f"could not draw {', '.join(name for name, _ in named[1::2])} into {folder}")
 
 
+def save_figure(charts: list[Chart], path: Path) -> None:
+    """Of charts that belong to no run."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with mpl.rc_context(STYLE):
+        draw_figure(charts, []).savefig(path)
+
+
 def _save_figures(figures: list[tuple[str, list[Chart]]], runs: list[Run], folder: Path) -> None:
     with mpl.rc_context(STYLE):
         for name, charts in figures:

@@ -28,6 +28,7 @@ CASES = {
     "gpt2-selective": {"architecture": "gpt2", "train": {"activation_checkpointing": "selective"}},
     "mixtral": {"architecture": "mixtral"},
     "llama-muon": {"optimizer": {"name": "muon", "groups": [{"match": "*embed*", "lr_scale": 0.1}]}},
+    "gpt2-mup": {"architecture": "gpt2", "model": {"mup": {"base_width": 6}}},
     "mixtral-muon": {"architecture": "mixtral", "optimizer": {"name": "muon"}},
     "gpt2-onednn": {"architecture": "gpt2", "train": {"cpu_kernels": "onednn"}},
     "llama-fp8": {"model": {"settings": SIXTEENS}, "train": {"fp8": True, "precision": "bf16-mixed"}},

@@ -64,9 +64,9 @@ def _parser() -> argparse.ArgumentParser:
     gc = add("gc", "list what no experiment in the store needs", runs=False)
     gc.add_argument("--delete", action="store_true", help="delete it")
     gc.add_argument("--forget-missing", action="store_true", help="ignore experiments whose results folder is gone")
-    add("check", "find and repair what the store has lost", runs=False).add_argument(
-        "--deep", action="store_true", help="read every file and compare it with its checksum"
-    )
+    check = add("check", "find and repair what the store has lost", runs=False).add_mutually_exclusive_group()
+    check.add_argument("--deep", action="store_true", help="read every file and compare it with its checksum")
+    check.add_argument("--mup", action="store_true", help="plot instead the size of the activations against the width")
     verify = add("verify", "replay steps from a checkpoint and compare the bits")
     verify.add_argument("--from", dest="first", type=int, metavar="STEP", help="default: the last kept step but one")
     verify.add_argument("--to", dest="last", type=int, metavar="STEP", help="default: the next saved step")

@@ -17,6 +17,10 @@ from training.store.store import Store
 
 
 def main(arguments: Namespace) -> None:
+    if arguments.mup:
+        from training.cli import check_mup  # late: it needs torch
+
+        return check_mup.main(arguments)
     store = Store(read_experiment(arguments).store)
     if not store.root.exists():
         print("There is no store yet.")

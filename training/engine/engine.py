@@ -36,6 +36,7 @@ from training.model.config import is_user_model
 from training.model.fp8 import use_fp8
 from training.model.inputs import idle_inputs, to_device
 from training.model.loss_kernels import Kernel, flash_kernel, log_softmax_kernel, softmax_kernel
+from training.model.mup import rate_factors
 from training.model.objectives import build_objective
 from training.model.precision import COMPUTE_DTYPE
 from training.model.structure import blocks_of, count_parameters, saved_weights, trainable
@@ -100,7 +101,8 @@ class Engine:
         self.references: References | None = None
         """Where pairs get their reference from, unless they come with one."""
 
-        self._optimizer = ShardedOptimizer(self.module, spec.optimizer, backends.optimizer, exact=spec.exact)
+        factors = rate_factors(self.module, spec)
+        self._optimizer = ShardedOptimizer(self.module, spec.optimizer, backends.optimizer, factors, exact=spec.exact)
         self._scaler = LossScaler() if backends.precision == "fp16-mixed" else None
         if device.type == "cpu":
             keep_freed_memory(spec)

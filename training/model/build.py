@@ -19,6 +19,7 @@ from training.errors import UserError
 from training.fingerprint import fingerprint
 from training.model.adapters import add_adapter, quantization_config
 from training.model.config import build_config, is_user_model, model_class, padded_rows, stored_values
+from training.model.mup import rescale_initial_weights
 from training.model.new_tokens import add_shifts
 from training.model.precision import COMPUTE_DTYPE, cast, stored_dtype
 from training.model.structure import blocks_of, trainable
@@ -40,6 +41,8 @@ def build_model(spec: EngineSpec, precision: str, attention: str = "eager", devi
             model = _pretrained_model(spec, precision, attention, device)
         else:
             model = _new_model(spec, attention)
+            if spec.model.mup:
+                rescale_initial_weights(model, spec)
     return _prepare(model, spec, precision)
 
 

@@ -203,8 +203,8 @@ def _require_same_model(run: Prepared, parent: Prepared) -> None:
     if run.settings.tokenizer != parent.settings.tokenizer:
         raise UserError("from: it must use the tokenizer of the run that it goes on from")
     takes_all = run.settings.origin.load == "all"
-    fixed = ("architecture", "settings", "pretrained", *(("peft", "quantization") if takes_all else ()))
-    if changed := [key for key in fixed if run.model_identity[key] != parent.model_identity[key]]:
+    fixed = ("architecture", "settings", "pretrained", "mup", *(("peft", "quantization") if takes_all else ()))
+    if changed := [key for key in fixed if run.model_identity.get(key) != parent.model_identity.get(key)]:
         raise UserError(f"from: the model's `{changed[0]}` must be that of the run that it goes on from")
     if takes_all and run.settings.optimizer.name != parent.settings.optimizer.name:
         raise UserError("from: `load: all` needs the same optimizer.name; use `load: weights`")

@@ -16,6 +16,7 @@ from training.settings.base import NAME_PATTERN, NAME_RULE
 from training.settings.document import Document, parse_value, read_document, read_text
 from training.settings.effects import Effects
 from training.settings.formulas import with_formulas_worked_out
+from training.settings.mup import fill_in_base_heads
 from training.settings.overrides import command_line
 from training.settings.run import Settings
 from training.settings.sweep import run_name, take_sweep
@@ -80,6 +81,7 @@ def load_experiment(
             if name in runs:
                 raise UserError(f"{document.place(('sweep',))}: sweep: two runs would both be called {name}")
             worked_out = with_formulas_worked_out(run)
+            fill_in_base_heads(run, worked_out)
             runs[name] = validate(worked_out)
             effects.see([listed[base], *(choice.overrides for choice in point)], run, runs[name])
             for key in _SHARED_BY_ALL_RUNS:

@@ -6,6 +6,7 @@ from typing import Annotated, ClassVar, Literal, Self
 from pydantic import Field, JsonValue, field_validator, model_validator
 
 from training.settings.base import Count, Natural, Positive, Section, Share
+from training.settings.mup import FAMILIES, Mup
 
 
 def file_of(reference: str | None) -> str | None:
@@ -37,8 +38,10 @@ class Model(Section):
     """A mixture of experts trains with its architecture's balancing loss, unless its routers are frozen by `peft`."""
     pad_vocabulary_to: Count = 1
     """Rounds the rows of a new or grown embedding up to a multiple of this. 64 suits GPUs."""
+    mup: Mup | None = None
+    """Makes a learning rate carry over from one width to the next. Default: off."""
 
-    legacy_values: ClassVar = {"balance_experts": True}
+    legacy_values: ClassVar = {"balance_experts": True, "mup": None}
 
     @field_validator("architecture")
     @classmethod
@@ -55,6 +58,11 @@ class Model(Section):
             raise ValueError("`revision` needs `pretrained`")
         if self.quantization and not self.pretrained:
             raise ValueError("`quantization` needs `pretrained`: quantized weights cannot be trained")
+        if self.mup and self.architecture not in FAMILIES:
+            raise ValueError(
+                f"`mup` is for a new model of the families {', '.join(FAMILIES)}, "
+                f"and not for {self.architecture or 'a pretrained one'}"
+            )
         return self
 
     def user_file(self) -> str | None:

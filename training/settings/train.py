@@ -157,6 +157,9 @@ def check_combination(model: Model, peft: Peft | None, train: Train, optimizer: 
     llama_adapter = peft is not None and peft.method == "llama_adapter"
     refusals = {
         "model.quantization needs `peft`: quantized weights cannot be trained": model.quantization and not peft,
+        "model.mup knows the rates for AdamW and Muon, and not for your own class in optimizer.name": (
+            model.mup and optimizer.user_file()
+        ),
         "`peft` needs a transformers model, not your own class in model.architecture": peft and model.user_file(),
         "model.freeze_layers cannot be combined with `peft`, which freezes the whole model": (
             peft and model.freeze_layers

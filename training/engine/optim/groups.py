@@ -18,6 +18,10 @@ class Treatment(NamedTuple):
     lr_scale: float
     weight_decay: float
 
+    def faster_by(self, factor: float) -> "Treatment":
+        """A step's decay is the rate times `weight_decay`, and stays as it was."""
+        return self._replace(lr_scale=self.lr_scale * factor, weight_decay=self.weight_decay / factor)
+
 
 def treatments(model: nn.Module, settings: Optimizer) -> dict[str, Treatment]:
     """For each trained parameter. The first pattern that matches counts."""
