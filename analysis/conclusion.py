@@ -3,7 +3,8 @@
 import math
 import statistics
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import Any
 
 from analysis import study, summary
 from analysis.results import Experiment, Run
@@ -22,6 +23,8 @@ class Candidate:
     label: str
     runs: list[Run]
     losses: list[float]
+    sign: int = 1
+    """-1 where a higher figure is better."""
 
     @property
     def mean(self) -> float:
@@ -39,18 +42,27 @@ class Candidate:
         reach = _t_value(len(self.losses) - 1) * self.error
         return self.mean - reach, self.mean + reach
 
-    def is_clearly_below(self, other: "Candidate") -> bool:
+    def is_clearly_better_than(self, other: "Candidate") -> bool:
         """Welch's test, which allows one setting to be noisier than the other."""
         if not (error := math.hypot(self.error, other.error)):
-            return self.mean < other.mean
+            return self.lead_over(other) > 0
         freedom = error**4 / sum(each.error**4 / (len(each.losses) - 1) for each in (self, other))
-        return other.mean - self.mean > _t_value(freedom) * error
+        return self.lead_over(other) > _t_value(freedom) * error
+
+    def lead_over(self, other: "Candidate") -> float:
+        return self.sign * (other.mean - self.mean)
+
+    @property
+    def extreme(self) -> str:
+        return "lowest" if self.sign > 0 else "highest"
 
 
 @dataclass(frozen=True)
 class Conclusion:
     headline: str
     remarks: list[str]
+    ranked: list[Candidate] = field(default_factory=list)
+    """Best first, if all can be compared."""
 
 
 def conclude(experiment: Experiment) -> Conclusion:
@@ -60,7 +72,7 @@ def conclude(experiment: Experiment) -> Conclusion:
     left_out = list(_left_out(settings, ranked, losses))
     if not ranked:
         return Conclusion("No run has a final loss, so there is no best setting.", left_out)
-    ignored = summary.INDEPENDENT_OF.get(kind, ())
+    ignored = summary.independent_of(kind, experiment.runs)
     if spoiler := study.what_spoils_comparing([candidate.runs[0] for candidate in ranked], ignored):
         headline = f"There is no single best setting, because the runs differ in the {spoiler}."
         return Conclusion(headline, [*_winners_of_groups(ranked, ignored, kind), *left_out])
@@ -71,14 +83,21 @@ def conclude(experiment: Experiment) -> Conclusion:
     if len(settings) == 1:
         headline = f"The {kind} is {_result(best)}."
     elif len(equals) > 1:
-        headline = f"{best.label} shares the lowest {kind}: {_result(best)}."
+        headline = f"{best.label} shares the {best.extreme} {kind}: {_result(best)}."
         remarks.insert(0, f"It is exactly that of {listed([candidate.label for candidate in equals[1:]])}.")
     elif len(ranked) > 1:
-        headline = f"{best.label} has the lowest {kind}: {_result(best)}."
+        headline = f"{best.label} has the {best.extreme} {kind}: {_result(best)}."
     else:
         headline = f"{best.label} is the only setting that can be ranked. Its {kind} is {_result(best)}."
-    remarks += _sources([best, *behind], kind)
-    if kind == summary.BITS_PER_BYTE:
+    remarks += _best_rates(ranked)
+    if kind != summary.TRAINING_LOSS and losses != summary.final_losses(experiment.runs, kind):
+        remarks.append(
+            "The runs have trained on different validation documents, so they are ranked on those that none has. "
+            "The table has each run's own figure."
+        )
+    elif "/" not in kind and best.sign > 0:
+        remarks += _sources([best, *behind], kind)
+    if kind == summary.BITS_PER_BYTE and summary.are_compared_by_bytes(experiment.runs):
         remarks.append("The runs differ in their tokenizer, so their losses per token cannot be compared.")
     if kind == summary.CROSS_ENTROPY:
         remarks.append("The runs differ in their objective, so they are ranked by the cross-entropy, not by the loss.")
@@ -86,18 +105,18 @@ def conclude(experiment: Experiment) -> Conclusion:
         remarks.append("Nothing was validated, so this is the loss of one last batch. Set data.holdout to do better.")
     elif averaged := _candidates(settings, summary.final_losses(experiment.runs, kind, averaged=True)):
         remarks.append(f"With averaged weights (train.ema), {averaged[0].label} does best: {_result(averaged[0])}.")
-    return Conclusion(headline, [*remarks, *left_out])
+    return Conclusion(headline, [*remarks, *left_out], ranked)
 
 
 def _candidates(settings: dict[str, list[Run]], losses: dict[str, float]) -> list[Candidate]:
     """Best first. A setting with a broken seed counts only if all have one: its other seeds were the lucky ones."""
-    found = []
+    found, is_score = [], summary.ranking_of([group[0] for group in settings.values()]).get("higher_is_better")
     for label, group in settings.items():
         by_seed = {run.setting("seed"): run for run in group if run.name in losses}
         if runs := list(by_seed.values()):
-            found.append(Candidate(label, runs, [losses[run.name] for run in runs]))
+            found.append(Candidate(label, runs, [losses[run.name] for run in runs], -1 if is_score else 1))
     sound = [each for each in found if not any(run.is_broken for run in settings[each.label])]
-    return sorted(sound or found, key=lambda candidate: candidate.mean)
+    return sorted(sound or found, key=lambda candidate: candidate.sign * candidate.mean)
 
 
 def _result(candidate: Candidate) -> str:
@@ -111,9 +130,9 @@ def _lead(ranked: list[Candidate]) -> Iterator[str]:
     best, *others = ranked
     if not others:
         return
-    lead = f"Its lead of {decimal(others[0].mean - best.mean)} over {others[0].label}"
+    lead = f"Its lead of {decimal(best.lead_over(others[0]))} over {others[0].label}"
     tested = [other for other in others if len(other.losses) > 1] if len(best.losses) > 1 else []
-    tied = [other.label for other in tested if not best.is_clearly_below(other)]
+    tied = [other.label for other in tested if not best.is_clearly_better_than(other)]
     if not tested or tested[0] is not others[0]:
         yield f"{lead} may be luck: one seed does not show the noise. Sweep the seed to measure it."
     elif others[0].label in tied:
@@ -125,6 +144,20 @@ def _lead(ranked: list[Candidate]) -> Iterator[str]:
     cost, other_cost = (summary.flops(candidate.runs[0]) for candidate in ranked[:2])
     if cost > NOTABLY_MORE_FLOPS * other_cost > 0:
         yield f"It took {cost / other_cost:.1f} times the FLOPs of {others[0].label}."
+
+
+def _best_rates(ranked: list[Candidate]) -> Iterator[str]:
+    """For a sweep over width and rate. Runs with muP and without are told apart."""
+
+    def width(run: Run) -> Any:
+        return run.setting("model.settings.hidden_size") or run.setting("model.settings.n_embd") or 0
+
+    for mup, alike in study.group_by(ranked, lambda each: bool(each.runs[0].setting("model.mup"))).items():
+        by_width = study.group_by(alike, lambda each: width(each.runs[0]))
+        rates = {size: [each.runs[0].setting("optimizer.lr") for each in by_width[size]] for size in sorted(by_width)}
+        if len(rates := {size: tried for size, tried in rates.items() if len(set(tried)) > 1}) > 1:
+            best = ", ".join(f"{tried[0]:g} at width {size}" for size, tried in rates.items())
+            yield f"The best learning rate{' under muP' * mup} is {best}."
 
 
 def _sources(ranked: list[Candidate], kind: str) -> Iterator[str]:
@@ -162,7 +195,8 @@ def _winners_of_groups(ranked: list[Candidate], ignored: tuple[str, ...], kind: 
     for group in study.group_by(ranked, lambda each: tuple(study.yardstick(each.runs[0], ignored).values())).values():
         if len(group) > 1:
             others = listed([candidate.label for candidate in group[1:]])
-            yield " ".join([f"{group[0].label} has a lower {kind} than {others}: {_result(group[0])}.", *_lead(group)])
+            verdict = f"has a {'lower' if group[0].sign > 0 else 'higher'} {kind} than {others}"
+            yield " ".join([f"{group[0].label} {verdict}: {_result(group[0])}.", *_lead(group)])
 
 
 def _left_out(settings: dict[str, list[Run]], ranked: list[Candidate], losses: dict[str, float]) -> Iterator[str]:

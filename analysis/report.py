@@ -17,15 +17,17 @@ from plotly.offline import get_plotlyjs
 
 from analysis import study, summary, text
 from analysis.charts import make_charts
-from analysis.conclusion import conclude
+from analysis.conclusion import Candidate, conclude
 from analysis.ladder import make_ladder
 from analysis.page_data import events, page_data
+from analysis.paired import Difference, paired_differences, read_items
 from analysis.results import Experiment, Run, flatten, read_experiment
 
 PAGE = Path(__file__).with_name("page")
 # Joined into one script, in which each may use those before it.
 SCRIPTS = ("data", "view", "frame", "download", "keyboard", "curves", "results", "timeline", "norms", "tables", "main")
 SAMPLED_STEPS = 8
+PAIRED_SETTINGS = 5
 
 
 def write_report(results: Path) -> None:
@@ -49,12 +51,14 @@ def render(experiment: Experiment, results: Path) -> str:
         charts += ladder.charts
     figures = {run.name: summary.figures(run) for run in runs}
     allocations = summary.distinct_allocations(runs)
+    conclusion = conclude(experiment) if len(runs) > 1 else None
     return _template().render(
         experiment=experiment,
         runs=runs,
         made=time.time(),
         states=Counter(run.fate for run in runs),
-        conclusion=conclude(experiment) if len(runs) > 1 else None,
+        conclusion=conclusion,
+        paired=_against_the_best(conclusion.ranked) if conclusion else {},
         notices=study.notices(runs),
         settings=study.differing_settings(experiment),
         figures=figures,
@@ -74,6 +78,18 @@ def render(experiment: Experiment, results: Path) -> str:
             "css": (PAGE / "report.css").read_text("utf-8"),
         },
     )
+
+
+def _against_the_best(ranked: list[Candidate]) -> dict[str, list[Difference]]:
+    """By the label of each of the next best settings."""
+    shown = ranked[: PAIRED_SETTINGS + 1]
+    by_bytes = summary.are_compared_by_bytes([each.runs[0] for each in shown])
+    tables = {each.label: [read_items(run.folder) for run in each.runs] for each in shown}
+    found = {
+        each.label: paired_differences(tables[shown[0].label], tables[each.label], by_bytes=by_bytes)
+        for each in shown[1:]
+    }
+    return {label: differences for label, differences in found.items() if differences}
 
 
 def _links(run: Run, results: Path) -> dict[str, str]:

@@ -8,6 +8,7 @@ import numpy as np
 import pandas as pd
 
 from analysis.curves import finite
+from analysis.paired import on_common_documents, read_items
 from analysis.results import Experiment, Run, last
 from analysis.study import differing_settings
 from analysis.text import is_number, setting_text
@@ -15,8 +16,6 @@ from analysis.text import is_number, setting_text
 ORDINARY_ENDS = ("finished", "running", "diverged", "halved")
 TRAINING_LOSS, VALIDATION_LOSS, CROSS_ENTROPY = "training loss", "validation loss", "validation cross-entropy"
 BITS_PER_BYTE = "validation loss in bits per byte"
-# What runs may differ in, and still be compared by this kind of loss.
-INDEPENDENT_OF = {CROSS_ENTROPY: ("objective",), BITS_PER_BYTE: ("tokenizer", "objective")}
 
 
 def figures(run: Run) -> dict[str, Any]:
@@ -51,9 +50,51 @@ def flops(run: Run) -> float:
     return float(run.manifest["flops_per_token"] or np.nan) * tokens(run)
 
 
+def ranking_of(runs: list[Run]) -> dict[str, Any]:
+    """Their `evaluation.rank_by`. Empty unless all have the same."""
+    first = runs[0].manifest.get("ranked_by", {}) if runs else {}
+    return first if all(run.manifest.get("ranked_by") == first for run in runs) else {}
+
+
+def independent_of(kind: str, runs: list[Run]) -> tuple[str, ...]:
+    """What the runs may differ in, and still be compared by this kind of figure."""
+    if kind == BITS_PER_BYTE or kind.endswith("/bits_per_byte"):
+        return ("tokenizer", "objective")
+    if ranking_of(runs).get("is_task"):
+        return ("tokenizer", "objective", "data that the loss is measured on")
+    return ("objective",) if kind == CROSS_ENTROPY else ()
+
+
 def results_of(runs: list[Run]) -> tuple[str, dict[str, float]]:
     """The kind of loss that runs are judged by, and its value for each run that finished well and has one."""
+    kind, losses = _own_results(runs)
+    return kind, losses_on_common_documents([run for run in runs if run.name in losses], kind) or losses
+
+
+def losses_on_common_documents(runs: list[Run], kind: str) -> dict[str, float]:
+    """Each run sets aside the validation documents that it has trained on. Empty unless those differ between them."""
+    sources = [row for run in runs for row in (run.manifest.get("data") or {}).get("sources", [])]
+    if len(runs) < 2 or kind == TRAINING_LOSS or not any(row.get("set_aside") for row in sources):
+        return {}
+    metric = metric_of(runs[0], kind)
+    is_cross_entropy = metric in ("cross_entropy", "bits_per_byte") or (metric == "loss" and not runs[0].objective)
+    if not is_cross_entropy or ranking_of(runs).get("is_task"):
+        return {}
+    tables, source = [read_items(run.folder) for run in runs], kind.rpartition("/")[0] or None
+    losses = on_common_documents(tables, source, by_bytes=metric == "bits_per_byte")
+    return {run.name: loss for run, loss in zip(runs, losses or [], strict=False)}
+
+
+def _own_results(runs: list[Run]) -> tuple[str, dict[str, float]]:
     finished = [run for run in runs if run.fate == "finished"]
+    if ranking := ranking_of(runs):
+        source, metric = ranking["source"], ranking["metric"]
+        if are_compared_by_bytes(finished) and metric in ("loss", "perplexity") and not ranking["is_task"]:
+            metric = "bits_per_byte"
+        kind = (
+            f"{source}/{metric}" if source else BITS_PER_BYTE if metric == "bits_per_byte" else f"validation {metric}"
+        )
+        return kind, final_losses(runs, kind)
     if not (validated := [run for run in finished if len(run.validation)]):
         return TRAINING_LOSS, {run.name: run.final_loss for run in finished if np.isfinite(run.final_loss)}
     if are_compared_by_bytes(validated):
@@ -71,7 +112,9 @@ def final_losses(runs: list[Run], kind: str, *, averaged: bool = False) -> dict[
     for run in runs:
         if run.fate == "finished":
             metric = "ema_" * averaged + metric_of(run, kind)
-            losses[run.name] = float(run.loss("validation", metric).get(run.manifest["step"], np.nan))
+            step, (source, is_of_one, _) = run.manifest["step"], kind.partition("/")
+            figures = run.by_source("validation", metric) if is_of_one else run.loss("validation", metric)
+            losses[run.name] = float(figures.get((step, source) if is_of_one else step, np.nan))
     return {name: loss for name, loss in losses.items() if np.isfinite(loss)}
 
 
@@ -86,7 +129,9 @@ def metric_of(run: Run, kind: str) -> str:
     """The name under which evaluations.csv has this kind of loss."""
     if kind == BITS_PER_BYTE:
         return "bits_per_byte"
-    return "cross_entropy" if kind == CROSS_ENTROPY and run.objective else "loss"
+    if kind in (CROSS_ENTROPY, TRAINING_LOSS):
+        return "cross_entropy" if kind == CROSS_ENTROPY and run.objective else "loss"
+    return kind.partition("/")[2] or kind.removeprefix("validation ")
 
 
 def final_by_source(run: Run, kind: str = VALIDATION_LOSS) -> dict[str, float]:
@@ -94,6 +139,19 @@ def final_by_source(run: Run, kind: str = VALIDATION_LOSS) -> dict[str, float]:
     figures = run.by_source("validation", metric_of(run, kind))
     final = {source: value for (step, source), value in figures.items() if step == run.manifest["step"]}
     return final if len(final) > 1 else {}
+
+
+def task_scores(run: Run) -> dict[str, float]:
+    """At its last step, as TASK/METRIC. A task is a source without a loss."""
+    rows = run.evaluations[(run.evaluations.split == "validation") & (run.evaluations.step == run.manifest["step"])]
+    rows = rows[~rows.source.isin(rows.source[rows.metric == "loss"])]
+    return {f"{task}/{metric}": value for task, metric, value in zip(rows.source, rows.metric, rows.value, strict=True)}
+
+
+def shares(run: Run) -> dict[str, float]:
+    """Of each training source in its mixture."""
+    sources = (run.manifest.get("data") or {}).get("sources", [])
+    return {row["source"]: row["share"] for row in sources if row["role"] == "train"}
 
 
 def distinct_allocations(runs: list[Run]) -> list[dict[str, Any]]:
@@ -128,6 +186,8 @@ def write_summary(experiment: Experiment, path: Path) -> None:
         | {key: _cell(run.setting(key)) for key in settings}
         | figures(run)
         | {f"validation_loss.{source}": loss for source, loss in final_by_source(run).items()}
+        | {_cell(name): score for name, score in task_scores(run).items()}
+        | {f"share.{source}": share for source, share in shares(run).items() if "data.mixture" in experiment.swept}
         for run in experiment.runs
     ]
     pd.DataFrame(rows, dtype=object).to_csv(path, index=False)

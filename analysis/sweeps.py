@@ -7,7 +7,7 @@ import numpy as np
 
 from analysis import study, summary
 from analysis.chart import NEUTRAL_COLOUR, Chart, Line, Mark, Point, Scale
-from analysis.results import Experiment
+from analysis.results import Experiment, Run
 from analysis.text import is_number, setting_text
 
 MOST_TICKS = 12
@@ -21,6 +21,9 @@ def sweep_charts(experiment: Experiment) -> Iterator[Chart]:
     for number, key in enumerate(experiment.swept):
         if key not in deciding and (key != "seed" or not study.seed_groups(runs)):
             continue
+        if key == "data.mixture" and len(losses) > MOST_TICKS:
+            yield from _by_share([run for run in runs if run.name in losses], kind, losses)
+            continue
         scale, places, ticks = _axis([run.setting(key) for run in runs], evenly=key == "seed")
         place = {run.name: x for run, x in zip(runs, places, strict=True)}
         lines = []
@@ -31,6 +34,14 @@ def sweep_charts(experiment: Experiment) -> Iterator[Chart]:
             lines.append(Line.through(study.shared_name(group) or "all runs", points, colour=colour))
         marks = [Mark(run.name, place[run.name], run.fate) for run in runs if run.fate in MARKED_FATES]
         yield Chart(f"sweep_{number}", "sweeps", f"Final {kind}", lines, key, scale, ticks, marks)
+
+
+def _by_share(runs: list[Run], kind: str, losses: dict[str, float]) -> Iterator[Chart]:
+    """Many mixtures make no readable ticks."""
+    for number, source in enumerate(dict.fromkeys(source for run in runs for source in summary.shares(run))):
+        points = [Point(run.name, summary.shares(run).get(source, 0), losses[run.name]) for run in runs]
+        line = Line.through("all runs", points, "points", NEUTRAL_COLOUR)
+        yield Chart(f"share_{number}", "sweeps", f"Final {kind}", [line], f"share of {source}")
 
 
 def _axis(values: list[Any], *, evenly: bool) -> tuple[Scale, list[float], list[tuple[float, str]]]:

@@ -18,8 +18,10 @@ dependencies:
       - pyarrow==27.0.0
       - pydantic==2.14.4
       - pyyaml==6.0.5
+      - rensa==0.5.0
       - rich==15.0.0
       - safetensors==0.8.0
+      - scikit-learn==1.9.1
       - scipy==1.17.1
       - submitit==1.5.4
       - threadpoolctl==3.8.0

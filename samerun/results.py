@@ -11,7 +11,8 @@ import pyarrow.csv
 from training.errors import UserError
 from training.store.files import read_json
 
-TEXT_COLUMNS = ("run", "split", "source", "metric", "name", "digest")  # also where a run or a source is called `1`
+# They are text also where a run or a source is called `1`.
+TEXT_COLUMNS = ("run", "split", "source", "metric", "name", "digest", "item", "text")
 
 
 class Results:

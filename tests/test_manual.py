@@ -80,6 +80,7 @@ def write_named_files(lab):
             file.write("".join(json.dumps(each) + "\n" for each in records).encode())
     for name in ("input.txt", "plays.txt", "book.txt"):
         made(name).write_text("\n\n".join(each["text"] for each in records))
+    made("exam.txt").write_text("\n\n".join(f"Question {number}: what is {number} squared?" for number in range(99)))
     for number in range(100):
         made(f"notes/{number}.md").write_text("\n".join(each["text"] for each in records[number::100]))
     for suffix in (".bin", ".idx"):

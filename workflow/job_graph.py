@@ -21,7 +21,7 @@ from training.store.files import read_checked_json, write_json, write_text
 # Every graph has a job of each, in this order.
 MAIN_STAGES = ("train_tokenizer", "tokenize", "check", "train", "evaluate", "export", "publish", "plots", "report")
 # By the checkpoint that a plan ends with, the first stage whose jobs it does not know. Otherwise it knows none.
-FIRST_UNKNOWN = {"check_length": "check", "halve": "train"}
+FIRST_UNKNOWN = {"check_length": "check", "halve": "train", "fit_mixture": "train"}
 STORE_FOLDERS = {"train_tokenizer": "tokenizers", "tokenize": "tokens", "check": "checks"}
 
 

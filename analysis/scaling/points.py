@@ -5,16 +5,13 @@ import pandas as pd
 
 from analysis.results import Run
 from analysis.study import alike_but_for, what_spoils_comparing
+from analysis.table_of_runs import CannotFit
 
 COLUMNS = ["parameters", "tokens", "loss"]
 FEWEST_POINTS = 6  # one more than the law has constants
 FEWEST_LEVELS = 3  # a floor, a factor and an exponent take three sizes, and likewise three lengths
 SAME = 0.02  # values within 2% of each other tell no more than one of them
 _LEAST_SPREAD = 0.05  # of the log tokens around what the sizes predict
-
-
-class CannotFit(ValueError):
-    """The points do not determine a law. The message says why, and what to add."""
 
 
 def points_of(runs: list[Run]) -> pd.DataFrame:

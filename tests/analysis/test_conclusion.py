@@ -36,7 +36,7 @@ def test_intervals_and_tests_are_those_of_scipy():
         a, b = (Candidate("", [], list(sample)) for sample in samples)
         assert a.interval == pytest.approx(tuple(stats.ttest_1samp(a.losses, 0).confidence_interval()))
         is_below = stats.ttest_ind(a.losses, b.losses, equal_var=False).pvalue < 0.05 and a.mean < b.mean
-        assert a.is_clearly_below(b) == is_below
+        assert a.is_clearly_better_than(b) == is_below
         outcomes.add(bool(is_below))
     assert outcomes == {True, False}
 

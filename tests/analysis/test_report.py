@@ -468,6 +468,23 @@ def test_audits_faults_and_slow_nodes_are_on_the_timeline(tmp_path, open_report)
     assert node in page.inner_text(".faults") and "2.5" in page.inner_text(".slow-nodes")
 
 
+def test_the_best_run_is_compared_item_by_item_and_each_width_has_its_rate(tmp_path, open_report):
+    names, text = [], "<script>window.ran=1</script>"
+    for width, rate, loss in [(64, 0.1, 3.2), (64, 0.2, 3.1), (128, 0.1, 3.0), (128, 0.2, 3.3)]:
+        config = {"model": {"settings": {"hidden_size": width}}, "optimizer": {"lr": rate}}
+        folder = write_run(tmp_path, name := f"{width}-{rate}", config=config)
+        step = json.loads((folder / "manifest.json").read_text())["step"]
+        (folder / "evaluations.csv").write_text(f"step,split,source,metric,value\n{step},validation,held,loss,{loss}\n")
+        rows = "".join(f"held,{number},loss,{loss + number - 3},10,40,{text}\n" for number in range(7))
+        (folder / "items.csv").write_text(f"source,item,metric,value,tokens,bytes,text\n{rows}")
+        names.append(name)
+    write_experiment(tmp_path, names)
+    page = open_report()
+    assert "best learning rate is 0.2 at width 64, 0.1 at width 128" in page.inner_text("#conclusion")
+    assert page.locator("#paired tbody b").all_inner_texts() == ["+0.1000", "+0.2000", "+0.3000"]
+    assert "not the seed" in page.inner_text("#paired") and text in page.text_content("#paired details")
+
+
 def test_markup_stays_text(tmp_path, open_report):
     text = "</script><script>window.ran=1</script><b>&amp;"
     folder = write_run(tmp_path, "a", run=text, message=text, warnings=[text], config={"note": text})

@@ -31,7 +31,7 @@ def test_a_middle_step_is_exported_as_the_model_of_a_run_that_ends_there(lab):
     }
 
     refusals = {
-        "step 5 is not kept; the kept steps are 4, 8.": ["--step", "5", "1", "-o", "new"],
+        "there is no step 9; it has steps 0 to 8": ["--step", "9", "1", "-o", "new"],
         "name the run to export; there are 1, null": ["--step", "4", "-o", "new"],
         "train.ema is not set": ["1", "--ema", "-o", "new"],
         "trains no adapter": ["1", "--merge-adapter", "-o", "new"],
@@ -55,7 +55,7 @@ def test_tables_are_the_result_files(lab):
         ]
         assert getattr(study, name)[["run", "step", column]].values.tolist() == rows
         pd.testing.assert_frame_equal(getattr(study, name), samerun.Results(lab.results).table(name))
-    with pytest.raises(samerun.UserError, match="no run has a table norms; there are evaluations, metrics"):
+    with pytest.raises(samerun.UserError, match="no run has a table norms; there are evaluations, items, metrics"):
         study.table("norms")
     with contextlib.chdir(lab.folder):
         untrained = samerun.load(config={"seed": 8})

@@ -67,9 +67,9 @@ def test_own_code_an_average_and_a_ramp_resume_on_other_ranks_and_probes_change_
     plain.run_to_results()
     lab = with_own_code(new_lab, {"evaluation.inline": True, "train.steps": 4})
     lab.run_to_results()
-    stale = [action.id for action in lab.stale()]
     lab.set({"monitor.probes": probes("sizes", "broken", "entropy")})
-    assert [action.id for action in lab.stale()] == stale
+    replay, *rest = lab.stale()
+    assert replay.spec.trajectory.retrace and [action.stage for action in rest] == ["publish", "plots", "report"]
     lab.set({"train.steps": 8, "resources.devices_per_node": 3})
     lab.run_to_results()
     assert lab.everything()[:2] == plain.everything()[:2]
@@ -82,7 +82,7 @@ def test_own_code_an_average_and_a_ramp_resume_on_other_ranks_and_probes_change_
     assert last["loss"] < last["ema_loss"] < last["ema_cross_entropy"]
 
     measured = {(row["step"], row["name"]): float(row["value"]) for row in lab.table("probes.csv")}
-    assert set(measured) == {(step, name) for step in "68" for name in ("sizes.blocks", "sizes.norm", "entropy")}
+    assert set(measured) == {(step, name) for step in "2468" for name in ("sizes.blocks", "sizes.norm", "entropy")}
     weight = ("6", "blocks.0.convolution.weight", "weight")
     [norm] = [row for row in plain.table("norms.csv") if (row["step"], row["parameter"], row["tensor"]) == weight]
     assert (measured["6", "sizes.blocks"], measured["6", "sizes.norm"]) == (2, pytest.approx(float(norm["l2"])))

@@ -132,5 +132,5 @@ def test_own_model_file_and_a_bundle_of_it(new_lab, tmp_path, capsys):
     capsys.readouterr()
     assert lab.samerun("verify", "--against", str(tmp_path / "bundle.tar.gz")) == 1
     lines = capsys.readouterr().out.splitlines()
-    assert lines[:2] == ["baseline: the same bits", "mine: the weights differ, and the loss does from step 1"]
+    assert lines[:2] == ["baseline: the same bits", "mine: the weights differ, from step 1 on"]
     assert [line.partition(":")[0] for line in lines[2:]] == ["  content code.my/net.py"]

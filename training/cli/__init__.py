@@ -78,13 +78,20 @@ def _parser() -> argparse.ArgumentParser:
     inspect.add_argument("--step", type=int, help="default: the one that began each spike, or else the first")
     inspect.add_argument("--rollback", type=int, metavar="N", help="look at the steps that this rollback abandoned")
     inspect.add_argument("--documents", action="store_true", help="name the file and line of each document")
-    fit = add("fit", "fit a scaling law to the runs, or to a table", runs=False)
+    inspect.add_argument("--removed", action="store_true", help="show instead what curation has removed, and why")
+    fit = add("fit", "fit a scaling law or a mixture to the runs, or to a table", runs=False)
     fit.add_argument("table", type=Path, nargs="?", metavar="CSV", help="with the columns parameters, tokens and loss")
     fit.add_argument("--flops", type=float, action="append", default=[], help="a budget to find the best size for")
+    fit.add_argument("--mixture", action="store_true", help="propose a mixture instead; columns: share.NAME and loss")
+    fit.add_argument("--predict", type=Path, metavar="CSV", help="with --mixture: also predict these mixtures' losses")
+    fit.add_argument(
+        "--tokens", type=float, help="with --mixture: the length to propose for; default: the longest run's"
+    )
     fit.add_argument("--json", action="store_true")
     diff = add("diff", "show what differs between two runs, and at which step they part", runs=False)
     for letter in "ab":
         diff.add_argument(letter, metavar=letter.upper(), help="RUN, EXPERIMENT/RUN, or a run's folder of results")
+    diff.add_argument("--json", action="store_true")
     report = add("report", "write the results and the report so far, or compare experiments", runs=False)
     report.add_argument("experiments", nargs="*", metavar="EXPERIMENT", help="a name, settings file or results folder")
     report.add_argument("-o", "--output", type=Path, metavar="DIR", help="of a comparison; default: results/A-vs-B")

@@ -4,9 +4,12 @@ import json
 import os
 import shlex
 from argparse import Namespace
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
+from analysis.paired import Difference, paired_differences, read_items
+from analysis.results import Unreadable
 from training.cli.common import print_table, read_experiment
 from training.errors import UserError
 from training.results.diff import Parting, PublishedRun, differing_inputs, differing_origins, edited_files, find_parting
@@ -25,6 +28,14 @@ _WIDEST_VALUE = 48
 def main(arguments: Namespace) -> None:
     a, b = (PublishedRun.read(_find(word, arguments)) for word in (arguments.a, arguments.b))
     inputs, parting = differing_inputs(a, b), find_parting(a, b)
+    paired, over_seeds = _paired(a, b)
+    if arguments.json:
+        differences = {
+            kind: [dict(zip(("key", "a", "b"), each, strict=True)) for each in inputs[kind]] for kind in inputs
+        }
+        whole: Any = {"differences": differences, "part_at_step": parting.step, "paired": list(map(_as_json, paired))}
+        print(json.dumps(whole | {"paired_over_seeds": list(map(_as_json, over_seeds))}, indent=1))
+        return
     for letter, run in {"A": a, "B": b}.items():
         print(f"{letter}: {run.folder}, {run.manifest['state']} at step {run.manifest['step']:,}")
     for kind, found in inputs.items():
@@ -37,12 +48,56 @@ def main(arguments: Namespace) -> None:
         print(f"\nThey go on from runs that differ. See: samerun diff {shlex.join(map(os.path.relpath, origins))}")
     if same := [kind for kind in ("settings", "data", "code") if not inputs[kind]]:
         print(f"\nThe same in both: {', '.join(same)}.")
+    _print_paired(paired, over_seeds)
     print(f"\n{_verdict(a, b, parting)}")
     if parting.step:
         print_table([["", "A", "B"], *([f"  {name}", one, other] for name, one, other in parting.figures)])
         mode = a.manifest.get("determinism", a.settings["train"]["determinism"])
         if len(same) == 3 and not origins and mode != "exact":
             print(f"train.determinism is {mode}. Only `exact` promises the same bits on another number of ranks.")
+
+
+def _paired(a: PublishedRun, b: PublishedRun) -> tuple[list[Difference], list[Difference]]:
+    """Of the two runs, and of all their seeds if each has several."""
+    by_bytes = a.manifest["fingerprints"]["tokenizer"] != b.manifest["fingerprints"]["tokenizer"]
+
+    def between(*sides: list[Path]) -> list[Difference]:
+        try:
+            ours, theirs = (list(map(read_items, folders)) for folders in sides)
+        except Unreadable as error:
+            raise UserError(f"{error}; `samerun report` writes it again") from None
+        return paired_differences(ours, theirs, by_bytes=by_bytes)
+
+    seeds = a.seeds(), b.seeds()
+    has_seeds = min(map(len, seeds)) > 1 and seeds[0] != seeds[1]
+    return between([a.folder], [b.folder]), between(*seeds) if has_seeds else []
+
+
+def _as_json(difference: Difference) -> dict[str, Any]:
+    return asdict(difference) | {"moved_most": [moved._asdict() for moved in difference.moved_most]}
+
+
+def _print_paired(paired: list[Difference], over_seeds: list[Difference]) -> None:
+    if not any(each.moved_most for each in paired):
+        return
+    _print_differences("B minus A at their last steps, item by item:", paired)
+    print(
+        "This covers the choice of documents, and not the seed." + " Sweep the seed to cover both." * (not over_seeds)
+    )
+    if over_seeds:
+        _print_differences("The same over all seeds of the two settings, which covers both:", over_seeds)
+    for each in (each for each in paired if each.moved_most):
+        print(f"\nMoved most in {each.source}/{each.metric}:")
+        print(*(f"  {moved.difference:+.4f}  {moved.text:.100}" for moved in each.moved_most), sep="\n")
+
+
+def _print_differences(title: str, differences: list[Difference]) -> None:
+    print(f"\n{title}")
+    rows = [
+        [f"  {each.source}/{each.metric}", f"{each.difference:+.4f}", each.interval, f"{each.items:,}"]
+        for each in differences
+    ]
+    print_table([["", "difference", "95% interval", "items"], *rows])
 
 
 def _find(word: str, arguments: Namespace) -> Path:

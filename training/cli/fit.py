@@ -20,7 +20,13 @@ BUDGET_RANGE = (1e6, 1e40)
 def main(arguments: Namespace) -> None:
     if not all(BUDGET_RANGE[0] <= budget <= BUDGET_RANGE[1] for budget in arguments.flops):
         raise UserError("--flops: must be a number of operations from {:g} to {:g}".format(*BUDGET_RANGE))
+    if not arguments.mixture and (arguments.predict or arguments.tokens):
+        raise UserError("--predict and --tokens need --mixture")
     try:
+        if arguments.mixture:
+            from training.cli import fit_mixture  # late: it needs scikit-learn
+
+            return fit_mixture.main(arguments)
         fit = fit_law(_points(arguments))
     except CannotFit as reason:
         raise UserError(str(reason)) from None

@@ -2,11 +2,13 @@
 
 import math
 from argparse import Namespace
+from collections import Counter, defaultdict
 from pathlib import Path
 
 from training.cli.common import chosen_specs, open_planner, print_table
 from training.data.batch_text import render_batch, render_rows
 from training.data.batches.sizes import batch_size_at
+from training.data.curation.selection import EXAMPLES_PER_REASON, accounts
 from training.engine.loop.feed import Feed
 from training.engine.loop.schedule import batch_number
 from training.errors import UserError
@@ -25,13 +27,28 @@ def main(arguments: Namespace) -> None:
         entries = [entry for source in spec.data.sources.values() for entry in source.entries]
         if not all(planner.store.holds(Path(entry)) for entry in entries):
             raise UserError(f"the data of run {spec.name} is not tokenized yet; run `samerun prepare`")
-        if arguments.rollback is not None:
+        if arguments.removed:
+            _show_removed(spec)
+        elif arguments.rollback is not None:
             _show_rollback(planner, spec, arguments.rollback, arguments.step)
         elif spec.trajectory.rollbacks and arguments.step is None:
             for number in range(1, len(spec.trajectory.rollbacks) + 1):
                 _show_rollback(planner, spec, number, None)
         else:
             _show_step(planner, spec, arguments.step, with_documents=arguments.documents)
+
+
+def _show_removed(spec: RunSpec) -> None:
+    counts, examples = Counter[tuple[str, str, str]](), defaultdict[tuple[str, str, str], list[dict[str, str]]](list)
+    for name, source in spec.data.sources.items():
+        for row in (row for found in accounts(source.entries) for row in found["reasons"]):
+            counts[why := (name, row["step"], row["reason"])] += row["documents"]
+            examples[why] += row["examples"]
+    print(f"Run {spec.name}: {counts.total():,} documents were removed")
+    for why, count in counts.most_common():
+        print("\n--- {1}, {2}: {count:,} of {0} ---".format(*why, count=count))
+        for example in examples[why][:EXAMPLES_PER_REASON]:
+            print(f"{example['place'].removeprefix(f'{Path.cwd()}/')}: {example['text']}")
 
 
 def _show_step(planner: Planner, spec: RunSpec, step: int | None, *, with_documents: bool) -> None:

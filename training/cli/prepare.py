@@ -10,6 +10,6 @@ from training.plan.without_snakemake import run_without_snakemake
 def main(arguments: Namespace) -> None:
     planner = open_planner(arguments)
     names = chosen_names(planner, arguments.runs)
-    run_without_snakemake(planner, PREPARATION)
-    for name in names:
+    planned = run_without_snakemake(planner, PREPARATION).runs
+    for name in (name for name in names if name in planned):
         print(planner.folder / "runs" / f"{name}.json")

@@ -43,6 +43,11 @@ def render_document(document: Span, tokenizer: Path) -> str:
     return "".join(each if each.isprintable() else repr(each)[1:-1] for each in " … ".join(texts))
 
 
+def beginning_of(document: Span, tokenizer: Path) -> str:
+    shard, start, stop = document
+    return _decoder(tokenizer).decode(shard.file.tokens.read(start, min(stop, start + SHOWN_TOKENS[False])).tolist())
+
+
 @lru_cache(maxsize=1)
 def _decoder(tokenizer: Path) -> Tokenizer:
     return Tokenizer.from_str(load_pipeline(tokenizer).backend)

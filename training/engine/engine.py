@@ -180,11 +180,11 @@ class Engine:
         self._optimizer.zero_grad()
         return gradients
 
-    def sums(self, batch: MicroBatch | None) -> dict[str, float]:
+    def sums(self, batch: MicroBatch | None, by_token: list[float] | None = None) -> dict[str, float]:
         """The summed loss of this rank's batch and its parts, in eval mode. A rank without a batch passes None."""
         inputs = idle_inputs(self.device) if batch is None else to_device(self._with_reference(batch), self.device)
         with self._evaluating():
-            sums = self._root.score(inputs, teacher=self._teacher.head(inputs) if self._teacher else None)[1]
+            sums = self._root.score(inputs, 1.0, self._teacher.head(inputs) if self._teacher else None, by_token)[1]
         return dict(zip(self._root.names, sums.tolist(), strict=True))
 
     def row_log_probs(self, batch: MicroBatch | None) -> list[float]:

@@ -16,6 +16,7 @@ START_UP_MINUTES = 20
 TASK_MINUTES = 120  # of lm-eval, or of generating text
 # Per second, and on the slow side: a job that runs out of time has to queue again.
 BYTES_READ = {"hash": 50e6, "tokenize": 0.5e6, "train_tokenizer": 0.5e6, "export": 50e6}
+BYTES_READ |= {"index_evaluated": 0.5e6, "survey": 0.05e6, "deduplicate": 0.5e6}
 FLOPS = {"cuda": 2e13, "cpu": 2e10}
 
 

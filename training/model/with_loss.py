@@ -14,7 +14,7 @@ from training.model.inputs import Inputs, idle_inputs
 from training.model.loss_kernels import Kernel, LogitTransform, log_softmax_kernel
 from training.model.new_tokens import shifted_weight
 from training.model.objectives import Objective
-from training.model.predictions import Head, Predictions
+from training.model.predictions import Head, Predictions, token_losses
 from training.model.structure import output_layer_of
 
 
@@ -33,9 +33,14 @@ class ModelWithLoss(nn.Module):
     def forward(self, work: Callable[[], Any]) -> Any:
         return work()
 
-    def score(self, inputs: Inputs, factor: float = 1.0, teacher: Head | None = None) -> tuple[Tensor, Tensor]:
-        """Returns factor x (summed loss + auxiliary loss), to be differentiated, and a sum for each of `names`."""
-        return self(lambda: self._score(inputs, factor, teacher))
+    def score(
+        self, inputs: Inputs, factor: float = 1.0, teacher: Head | None = None, by_token: list[float] | None = None
+    ) -> tuple[Tensor, Tensor]:
+        """Returns factor x (summed loss + auxiliary loss), to be differentiated, and a sum for each of `names`.
+
+        Each supervised token's cross-entropy is added to `by_token`.
+        """
+        return self(lambda: self._score(inputs, factor, teacher, by_token))
 
     @torch.no_grad()
     def head(self, inputs: Inputs) -> Head:
@@ -46,8 +51,14 @@ class ModelWithLoss(nn.Module):
     def row_log_probs(self, inputs: Inputs) -> list[float]:
         return Predictions(self.head(inputs), inputs).row_log_probs().tolist()
 
-    def _score(self, inputs: Inputs, factor: float, teacher: Head | None) -> tuple[Tensor, Tensor]:
+    def _score(
+        self, inputs: Inputs, factor: float, teacher: Head | None, by_token: list[float] | None
+    ) -> tuple[Tensor, Tensor]:
         head, output = self._head(inputs)
+        if by_token is not None:
+            by_token += (
+                Predictions(head, inputs).per_token(lambda chunk: {"loss": token_losses(chunk)})["loss"].tolist()
+            )
         if self.objective and inputs.terms:
             parts = self.objective(Predictions(head, inputs, teacher, factor, self.kernel))
             scaled, sums = parts[0] * factor, torch.stack(parts)

@@ -52,7 +52,7 @@ def _training_data_identity(run: Prepared) -> dict[str, Any]:
     unrelated = ("sources", "validation", "test", "skip_steps", "piece_bytes", "repeated_prefixes", "mixture")
     weights = [data.mixture[name] for name in names] if isinstance(data.mixture, dict) and len(names) > 1 else None
     documents = run.source_identities(names)  # with their names, which seed each shuffle
-    return data.identity(without=unrelated) | {"documents": documents, "weights": weights}
+    return data.identity(without=unrelated) | {"documents": documents, "weights": weights} | run.selections
 
 
 def evaluation_keys(run: Prepared, code: str) -> dict[Split, str]:
@@ -60,7 +60,9 @@ def evaluation_keys(run: Prepared, code: str) -> dict[Split, str]:
     common = [evaluation.samples, code]
     keys: dict[Split, str] = {}
     if run.settings.evaluates:
-        extras = evaluation.identity(without=("every_steps", "at_start", "inline", "micro_batch_size"))
+        extras = evaluation.identity(
+            without=("every_steps", "at_start", "inline", "micro_batch_size", "rank_by", "higher_is_better")
+        )
         if extras["tasks"]:
             extras["tasks"]["include_path"] = run.task_files_identity
         sources, held_out = run.source_identities(data.validation), data.training_sources() if data.holdout else []
@@ -106,6 +108,8 @@ def _prompted(run: Prepared, code: str) -> Covered:
 
 def export_key(settings: Settings, engine: EngineSpec, validation_key: str | None, code: str) -> str:
     best_of = [validation_key, settings.evaluation.every_steps] if settings.export.which == "best" else None
+    if best_of and (ranking := settings.ranking):
+        best_of.append(ranking.model_dump_json())
     corrected = ["corrected"] * was_exported_wrongly(settings, engine)
     return "export-" + fingerprint(settings.export.identity(), best_of, code, *corrected)
 

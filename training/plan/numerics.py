@@ -15,7 +15,7 @@ LOCK_FILE = "training/numerics.json"
 # The first release named its code by these digests of its files, and the stores that it wrote still do.
 VERSION_1_FILE = "training/store/migrations/code_of_format_1.json"
 PACKAGES = {
-    "tokens": ("training/data/tokenizing", "training/data/reading"),
+    "tokens": ("training/data/tokenizing", "training/data/reading", "training/data/curation"),
     "check": ("training/trainer/preflight",),
     "weights": ("training/data/batches", "training/model", "training/engine"),
     "evaluation": ("training/evaluation/scores", "training/evaluation/unsharded"),
@@ -57,7 +57,9 @@ def code_name(*codes: Code) -> str:
 
 def token_code(code: Code) -> Code:
     """Of a lineage's code, the part that made its tokens."""
-    return {name: digest for name, digest in code.items() if re.match(r"training/(.*/)?(tokenizing|reading)", name)}
+    return {
+        name: digest for name, digest in code.items() if re.match(r"training/(.*/)?(tokenizing|reading|curation)", name)
+    }
 
 
 def lock_for(source: dict[str, bytes]) -> dict[str, Any]:

@@ -60,7 +60,7 @@ class Plan:
 
     @property
     def is_final(self) -> bool:
-        """False if another plan follows its goals: because it is not decided, or because it ends with a halving."""
+        """False if another plan follows its goals: because it is not decided, or ends with a halving or a fit."""
         return self.publication is not None
 
     @property
@@ -91,7 +91,8 @@ class Planner:
         self.store.require_known_format()
         runs = experiment.runs.values()
         probed = {file_of(probe.function) or "" for run in runs for probe in run.monitor.probes.values()}
-        self.snapshot = Snapshot(self.store, probed.union(*(run.user_files() for run in runs)))
+        filters = {file for run in runs for source in run.data.sources.values() for file in source.filter_files()}
+        self.snapshot = Snapshot(self.store, probed.union(filters, *(run.user_files() for run in runs)))
         self.folder = self.store.root / "plans" / uuid.uuid4().hex[:20]
 
     def receipt(self, action: Action) -> Path:
@@ -113,13 +114,19 @@ class Planner:
             self._restore_first(runs)
         except Undecided as undecided:
             return Plan(undecided.actions)
+        only = only if set(only) <= set(runs) else ()  # a run that waits for a mixture needs the whole search
         runs, comparisons = pause_runs(runs, decide_halvings(runs), set(only or runs))
         graph = Graph(runs, self.folder, self.launcher)
         entries = planner.preparer.entries | planner.inputs.downloads | {run.spec.check for run in runs.values()}
+        entries |= planner.mixtures.entries
         entries |= {entry for run in runs.values() for entry in (run.rehearsal, run.spec.references) if entry}
         plan = Plan([], True, runs, graph.specs(), entries, superseded=list(self._superseded(runs, planner.inputs)))
         if comparisons:
             plan.goals = [self._halve(comparison, graph) for comparison in comparisons]
+            return plan
+        if planner.mixtures.open and not only:
+            drawn = [graph.spec_file(runs[name].spec) for name in planner.mixtures.drawn]
+            plan.goals = planner.mixtures.actions(drawn, graph.until_jobs_end(graph.all_results))
             return plan
         plan.publication = Publication(graph, self.snapshot, self.results, self.experiment.swept)
         stale, plan.done = (graph.until_jobs_end(graph.all_results), []) if only else plan.publication.of_all()
@@ -171,7 +178,7 @@ class Planner:
         """It waits for all that the plan does, since nothing may be under way when the next plan is made."""
         runs, step = [graph.runs[name] for name in comparison.runs], comparison.step
         for run in runs:
-            if not graph.results[run.spec.name] and loss_at(run.stored, step) is None:
+            if not graph.results[run.spec.name] and loss_at(run.stored, step, comparison.ranking) is None:
                 raise no_loss(run.spec.name, step)
         key = f"{step}-{publication_key([run.spec for run in runs], [])}"
         arguments = {"comparison": comparison, "runs": [graph.spec_file(run.spec) for run in runs]}

@@ -37,6 +37,12 @@ class Prepared:
     def source_identities(self, names: list[str]) -> dict[str, str]:
         return {name: self.sources[name].identity for name in names}
 
+    @property
+    def selections(self) -> dict[str, Any]:
+        """As part of a fingerprint. Empty if the training sources are taken whole."""
+        found = {name: source.selection for name, source in self.sources.items() if source.selection}
+        return {"selections": found} if found else {}
+
 
 class Check(NamedTuple):
     action: Action
@@ -59,7 +65,7 @@ class Preparer:
     def prepare(self, settings: Settings, parent: Prepared | None, token_code: Code) -> Prepared:
         _require_work_for_all_ranks(settings)
         if (code := code_name(token_code)) not in self._tokens:
-            self._tokens[code] = TokenPlanner(self._inputs, code, self._snapshot.names["tokens"])
+            self._tokens[code] = TokenPlanner(self._inputs, code, self._snapshot)
         tokens = self._tokens[code]
         # Inherited as it is: trained on this run's own mixture, it would be another tokenizer.
         tokenizer = parent.tokenizer if parent else tokens.tokenizer(settings)
@@ -98,8 +104,8 @@ class Preparer:
     def check(self, name: str, run: Prepared) -> Check:
         """Runs on the same data share the action. If they differ only in seed, rate and the like, also the entry."""
         settings, tasks = run.settings, run.settings.evaluation.tasks
-        data = [
-            settings.data.identity(without=("sources", "skip_steps")),
+        data: list[Any] = [
+            settings.data.identity(without=("sources", "skip_steps")) | run.selections,
             run.source_identities(list(run.sources)),
             run.tokenizer.identity,
         ]
@@ -118,7 +124,8 @@ class Preparer:
         if entry in self._checks:
             return Check(self._checks[entry], entry, corrects)
         surroundings = settings.resources.model_dump(mode="json", include={"container", "setup"})
-        shared = fingerprint(data, settings.evaluation.samples, entry.name, surroundings)
+        unweighted = data[0] | {"mixture": settings.data.training_sources()}
+        shared = fingerprint(unweighted, data[1:], settings.evaluation.samples, entry.name, surroundings)
         if shared not in self._data_checks:
             needs = run.tokenizer.needs + [action for source in run.sources.values() for action in source.needs]
             arguments, needs = {"data": run.data, "runs": []}, list(dict.fromkeys(needs))
@@ -222,7 +229,14 @@ def changed_sampling(settings: Settings, parent: Settings) -> str | None:
     """With `load: all` a source goes on at its number of samples, which means nothing if it is cut up otherwise."""
     ours, theirs = settings.data, parent.data
     common = [name for name in ours.training_sources() if name in theirs.training_sources()]
-    changed = [key for key in ("sequence_length", "holdout") if getattr(ours, key) != getattr(theirs, key)]
+    keys = ("sequence_length", "holdout", "dedup", "decontaminate")
+    changed = [key for key in keys if getattr(ours, key) != getattr(theirs, key)]
+    changed += [
+        f"sources.{name}.{key}"
+        for name in common
+        for key in ("filter", "max_tokens")
+        if getattr(ours.sources[name], key) != getattr(theirs.sources[name], key)
+    ]
     changed += ["batching"] * any(ours.batching_of(name) != theirs.batching_of(name) for name in common)
     if not (common and changed):
         return None

@@ -17,6 +17,7 @@ from training.plan.code_changes import Choice, LineageChooser
 from training.plan.equivalents import Family, FamilyFinder, TrajectoryIn, progress_in
 from training.plan.identity import evaluation_keys, export_key, upload_key, validations
 from training.plan.inputs import Inputs, used_sources
+from training.plan.mixture_search import MixtureSearch, in_planning_order
 from training.plan.numerics import Code, code_name, token_code
 from training.plan.prepared import Check, Prepared, Preparer, changed_sampling
 from training.settings.run import Origin, Settings
@@ -69,16 +70,21 @@ class RunPlanner:
         self, inputs: Inputs, snapshot: Snapshot, results: Path, member: Membership, git: dict[str, Any] | None
     ) -> None:
         self.inputs, self.snapshot, self.results, self.git = inputs, snapshot, results, git
-        self.preparer = Preparer(inputs, snapshot)
+        self.preparer, self.mixtures = Preparer(inputs, snapshot), MixtureSearch(inputs, snapshot.names["check"])
         self._experiment, self._chooser = member.id, LineageChooser(member.registration.adoptions, snapshot.files)
         self._evaluation_codes, self._families = cache(evaluation_codes), FamilyFinder(inputs.store.root / "runs")
 
     def plan(self, runs: dict[str, Settings]) -> dict[str, PlannedRun]:
         planned: dict[str, PlannedRun] = {}
         uncounted: dict[Action, None] = {}
-        for name, settings in runs.items():
-            if settings.origin and settings.origin.run not in planned:
+        specs: dict[str, RunSpec] = {}
+        for name in in_planning_order(runs):
+            origin, awaits_search = runs[name].origin, uncounted and runs[name].data.mixture_search == "best"
+            if (origin and origin.run not in planned) or awaits_search:
                 continue
+            with naming_run(name):
+                if not (settings := self.mixtures.with_weights(name, runs[name], specs)):
+                    continue
             parent = planned[settings.origin.run] if settings.origin else None
             with naming_run(name):
                 tokens = parent.prepared.token_code if parent else self.snapshot.codes["tokens"]
@@ -88,6 +94,7 @@ class RunPlanner:
                     uncounted[check.action] = None
                 else:
                     planned[name] = self._place(name, run, check, parent)
+                    specs[name] = planned[name].spec
         if uncounted:
             raise Undecided([replace(action, stage="check_length") for action in uncounted])
         return planned
@@ -173,6 +180,7 @@ class RunPlanner:
             checkpoint=Retention(**retention),
             ranked_by=keys.get("validation"),
             ranks_averaged=settings.export.ema,
+            ranking=settings.ranking,
             ranked_by_earlier=[each["validation"] for each in earlier.values() if "validation" in each],
         )
         spec = RunSpec(
@@ -225,6 +233,7 @@ class RunPlanner:
                 "model": fingerprint(run.model_identity),
                 **({"objective": fingerprint(run.objective_identity)} if run.objective_identity else {}),
                 "data": run.source_identities(list(run.sources)),
+                **run.selections,
                 "code": code | run.user_code | run.imported_code,
             },
             "pins": {key: found.origin["commit"] for key, found in located.items() if found and found.origin},

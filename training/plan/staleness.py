@@ -21,7 +21,7 @@ _FOLLOWING = {
 def stale_reasons(name: str, settings: Settings, plan: Plan, results: Path) -> list[str]:
     """Empty if nothing is left to do. Causes are found by comparing with the run's published manifest."""
     manifest = read_checked_json(results / "runs" / name / "manifest.json")
-    if not plan.decided:
+    if name not in plan.runs:
         first = [f"the rest is known only after this: {action.label}" for action in plan.goals]
         return (_changed_settings(settings, manifest) if manifest else ["it has no results yet"]) + first
     run = plan.runs[name]
@@ -54,4 +54,5 @@ def _changed_inputs(spec: RunSpec, manifest: dict) -> list[str]:
     before, now = manifest["fingerprints"], spec.provenance["fingerprints"]
     changed = [f"source {name}" for name, data in now["data"].items() if before["data"].get(name, data) != data]
     changed += ["the tokenizer"] * (before["tokenizer"] != now["tokenizer"])
+    changed += ["what curation keeps"] * (before.get("selections") != now.get("selections"))
     return [f"{what} has changed" for what in changed]

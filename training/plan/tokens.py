@@ -1,12 +1,15 @@
 """Where tokenizers and tokens are stored, and the actions that make the missing ones."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from itertools import zip_longest
 from pathlib import Path
 from typing import Any
 
 from training.data.reading.pieces import Piece, cut
 from training.fingerprint import fingerprint
 from training.plan.actions import Action
+from training.plan.code import Snapshot
+from training.plan.curation import CurationPlanner
 from training.plan.inputs import Inputs
 from training.settings.data import Source
 from training.settings.resolved import SourceTokens
@@ -30,19 +33,22 @@ class PlannedSource:
     identity: str
     """A fingerprint of the documents, whatever their path and however they are cut into pieces."""
     needs: list[Action] = field(default_factory=list)
+    selection: str | None = None
+    """Of a training source that is curated or cut short: a fingerprint of which documents are trained on."""
 
 
 class TokenPlanner:
     """Runs that read the same files with the same tokenizer share the entries and the actions."""
 
-    def __init__(self, inputs: Inputs, code: str, present_code: str) -> None:
-        """The two differ for runs that are kept after an edit of the tokenizing code."""
-        self.inputs, self._code, self._present_code = inputs, code, present_code
+    def __init__(self, inputs: Inputs, code: str, snapshot: Snapshot) -> None:
+        """`code` is not the snapshot's for runs that are kept after an edit of the tokenizing code."""
+        self.inputs, self._code, self._present_code = inputs, code, snapshot.names["tokens"]
         self._identities: dict[str, str] = {}
         self.entries: set[Path] = set()
         self._tokenizers: dict[str, PlannedTokenizer] = {}
         self._sources: dict[str, PlannedSource] = {}
         self._makers: dict[Path, Action] = {}
+        self._curation = CurationPlanner(inputs, snapshot, self.entries)
 
     def tokenizer(self, settings: Settings) -> PlannedTokenizer:
         if located := self.inputs.tokenizer(settings):
@@ -72,14 +78,22 @@ class TokenPlanner:
         return self._tokenizers[key]
 
     def source(self, settings: Settings, name: str, tokenizer: PlannedTokenizer) -> PlannedSource:
+        source, curation = settings.data.sources[name], self._curation.identity(settings, name)
         key = fingerprint(
-            settings.data.sources[name].model_dump_json(),
+            source.model_dump_json(),
+            curation,
             settings.data.piece_bytes,
             tokenizer.identity,
             settings.on_code_change == "keep",
         )
         if key not in self._sources:
-            self._sources[key] = self._plan_source(settings, name, tokenizer)
+            planned = self._plan_source(settings, name, tokenizer, is_curated=bool(curation))
+            if curation and name not in settings.data.training_sources():
+                planned = replace(planned, identity=fingerprint(planned.identity, curation))
+            elif curation or source.max_tokens:
+                tokens = planned.tokens.model_copy(update={"max_tokens": source.max_tokens})
+                planned = replace(planned, tokens=tokens, selection=fingerprint(curation, source.max_tokens))
+            self._sources[key] = planned
         return self._sources[key]
 
     def _documents(self, settings: Settings, name: str) -> str:
@@ -95,7 +109,9 @@ class TokenPlanner:
             return entry
         return entry.with_name(fingerprint(self._code, self._present_code)[:10])
 
-    def _plan_source(self, settings: Settings, name: str, tokenizer: PlannedTokenizer) -> PlannedSource:
+    def _plan_source(
+        self, settings: Settings, name: str, tokenizer: PlannedTokenizer, *, is_curated: bool
+    ) -> PlannedSource:
         source, identity = settings.data.sources[name], self._documents(settings, name)
         files = self.inputs.files(name, source)
         if source.format == "megatron":
@@ -106,9 +122,12 @@ class TokenPlanner:
         needs: dict[Action, None] = {}
         action: Action | None = None
         pieces = cut(source, files, settings.data.piece_bytes)
-        named = [self._entry("tokens", fingerprint(reading, piece.identity())) for piece in pieces]
+        keys = [fingerprint(reading, piece.identity()) for piece in pieces]
+        if curated := list(self._curation.pieces(settings, name)) if is_curated else []:
+            keys = [fingerprint(key, each.key) for key, each in zip(keys, curated, strict=True)]
+        named = [self._entry("tokens", key) for key in keys]
         entries, corrected = self._without_misread(settings, source, pieces, named)
-        for piece, entry in zip(pieces, entries, strict=True):
+        for piece, entry, curation in zip_longest(pieces, entries, curated):
             if self.inputs.store.holds(entry):
                 continue
             if entry not in self._makers:
@@ -121,6 +140,7 @@ class TokenPlanner:
                         "pieces": [],
                         "stamps": {},
                         "tokenizer_stamps": tokenizer.stamps,
+                        "verdicts": {},
                     }
                     action = Action(
                         "tokenize",
@@ -132,6 +152,9 @@ class TokenPlanner:
                     )
                 action.arguments["pieces"].append((piece, entry))
                 action.arguments["stamps"] |= {path: self.inputs.stamps[path] for path in piece.paths()}
+                if curation:
+                    action.arguments["verdicts"][str(entry)] = curation.verdicts
+                    action.needs = list(dict.fromkeys(action.needs + curation.needs))
                 action.entries.append(entry)
                 self._makers[entry] = action
                 action.input_bytes += piece.size

@@ -11,7 +11,7 @@ from training.results.files import publish
 from training.store.run.spec import RunSpec
 
 # Without these, there would be no next plan.
-DECIDING = ("fetch", "hash", "restore", "check_length", "halve")
+DECIDING = ("fetch", "hash", "restore", "check_length", "halve", "fit_mixture")
 
 
 def run_without_snakemake(planner: Planner, stages: Collection[str] | None = None) -> Plan:

@@ -44,6 +44,12 @@ class PublishedRun:
         lineage = experiment_folder / Path(store).expanduser() / "runs" / Path(checkpoint).parents[1]
         return read_checked_json(lineage / "code.json") or {}, read_checked_json(lineage / "source.json") or {}
 
+    def seeds(self) -> list[Path]:
+        """The folders of its experiment's finished runs that differ from it in nothing but the seed."""
+        runs = (self.read(file.parent) for file in sorted(self.folder.absolute().parent.glob("*/manifest.json")))
+        alike = (run for run in runs if run.settings | {"seed": None} == self.settings | {"seed": None})
+        return list({run.settings["seed"]: run.folder for run in alike if run.manifest["state"] == "finished"}.values())
+
     def steps(self) -> Iterator[tuple[int, Row]]:
         try:
             with (self.folder / METRICS).open(encoding="utf-8-sig", newline="") as file:

@@ -17,11 +17,13 @@ from training.store.files import names_in, read_checked_json, remove, write_json
 from training.store.model_files import point_to_own_base
 from training.store.replays import probed
 from training.store.run.inventory import Inventory
+from training.store.run.items import ITEM_COLUMNS, ITEMS, item_rows
 from training.store.run.spec import EXPORT_SUMMARY, RunSpec
 from training.store.run.tables import evaluation_rows, probe_rows, step_rows, text_samples
 from training.trainer.rollback import account
 
 EVALUATION_COLUMNS = ("step", "split", "source", "metric", "value")
+CURATION_COLUMNS = ("source", "step", "documents_in", "documents_removed")
 ALONE = ".published-alone.json"
 IN_PROGRESS = "in-progress"
 RECEIPTS = ".stages"
@@ -33,6 +35,9 @@ def result_tables(run: Inventory) -> dict[str, str | None]:
     for name in COLUMNS:
         rows = probe_rows(run) if name == PROBES else list(step_rows(run, name))
         tables[name] = format_table(name, rows) if rows or name == METRICS else None
+    tables[ITEMS] = format_rows(ITEM_COLUMNS, items) if (items := item_rows(run)) else None
+    if check := read_checked_json(run.spec.check / "check.json"):
+        tables["curation.csv"] = format_rows(CURATION_COLUMNS, check["curation"]) if check.get("curation") else None
     return tables | account.result_table(run.spec.trajectory)
 
 

@@ -17,6 +17,7 @@ from training.store.entries import SEAL, committing, discard_damaged_files, is_w
 from training.store.files import read_checked_json, read_json, write_checked_json, write_text
 from training.store.ranking import METHOD, overall
 from training.store.run.inventory import Inventory
+from training.store.run.items import ITEMS, items_key
 from training.store.run.spec import RunSpec
 from training.store.run.tables import to_number
 
@@ -25,17 +26,17 @@ Repair = tuple[Path, Callable[[], None]]
 
 def restore(specs: list[RunSpec]) -> None:
     for spec in specs:
-        restored = dict(repairs(Inventory(spec)))
+        restored = dict(repairs(Inventory(spec), thorough=True))
         for repair in restored.values():
             repair()
         if restored:
             notify(f"run {spec.name}: {len(restored)} lost file(s) of the store were put back from {spec.results}")
 
 
-def repairs(run: Inventory) -> Iterator[Repair]:
+def repairs(run: Inventory, *, thorough: bool = False) -> Iterator[Repair]:
     """Each lost file that can be put back, and the function that does it."""
-    lacks_export = run.final and not run.is_exported
-    if not (run.lost_stretches or run.gaps or lacks_export):
+    lacks_export, lost_items = run.final and not run.is_exported, _lost_items(run, thorough=thorough)
+    if not (run.lost_stretches or run.gaps or lacks_export or lost_items):
         return
     folder = run.spec.results / "runs" / run.spec.name
     manifest = read_checked_json(folder / "manifest.json")
@@ -43,6 +44,7 @@ def repairs(run: Inventory) -> Iterator[Repair]:
         return
     yield from _tables(run, folder, manifest["step"])
     yield from _evaluations(run, folder, manifest)
+    yield from _items(run, folder, manifest, lost_items) if lost_items else ()
     is_same_export = manifest.get("stored_as", {}).get("export") == run.spec.export_key
     if lacks_export and run.export and is_same_export and is_whole(folder / "model"):
         yield run.export, partial(_copy_model, folder / "model", run.export)
@@ -91,6 +93,26 @@ def _evaluations(run: Inventory, folder: Path, manifest: dict[str, Any]) -> Iter
             samples = read_json(folder / "samples.json", []) if split == "validation" else []
             content["samples"] = [sample for sample in samples if sample.pop("step") == step]
             yield results / f"{key}.json", partial(write_checked_json, results / f"{key}.json", content)
+
+
+def _lost_items(run: Inventory, *, thorough: bool) -> Path | None:
+    """The file is large, so a plan only looks whether it is there."""
+    spec, key = run.spec, run.spec.evaluation_keys.get("validation")
+    if not (run.final and key):
+        return None
+    file = run.final.result(items_key(key))
+    is_there = read_checked_json(file) is not None if thorough else file.exists() and file.stat().st_size
+    return None if is_there or not (spec.results / "runs" / spec.name / ITEMS).exists() else file
+
+
+def _items(run: Inventory, folder: Path, manifest: dict[str, Any], file: Path) -> Iterator[Repair]:
+    if manifest.get("stored_as", {}).get("evaluations") == run.spec.evaluation_keys:
+        found = defaultdict(list)
+        for row in csv.DictReader(io.StringIO((folder / ITEMS).read_text(encoding="utf-8"))):
+            if row.pop("step") == str(run.spec.trajectory.steps):
+                found[row["source"]].append(row)
+        if found:
+            yield file, partial(write_checked_json, file, found)
 
 
 def _released_keys(manifest: dict[str, Any], spec: RunSpec) -> dict:

@@ -10,7 +10,9 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 from pydantic import Field, ValidationInfo, field_validator, model_validator
 from pydantic.json_schema import SkipJsonSchema
 
-from training.settings.base import Count, Name, NonNegative, Section, Share
+from training.settings.base import Count, Name, NonNegative, Positive, Section, Share
+from training.settings.curation import Decontaminate, Dedup, Filter
+from training.settings.model import file_of
 from training.settings.samples import PREFERENCE_PAIR, SEQUENCE, SampleKind
 
 Format = Literal["auto", "text", "jsonl", "json", "csv", "tsv", "parquet", "arrow", "megatron", "tokens", "python"]
@@ -96,6 +98,10 @@ class Source(Section):
     """Train on it although it looks mistaken: messages that are written as text, or rows of ids that never end."""
     max_document_bytes: Count = 32_000_000
     """A larger record is a bad record. A long novel has 3 MB."""
+    filter: Annotated[list[Filter], Field(max_length=100)] = Field(default=[])
+    """What a document has to pass: rules such as `gopher_quality`, `{field: score, min: 3}`, or `my/file.py:keep`."""
+    max_tokens: Count | None = None
+    """Train only on its first so many tokens, of those that curation leaves."""
 
     legacy_values: ClassVar = {
         "tools": "tools",
@@ -105,6 +111,11 @@ class Source(Section):
         "chosen": None,
         "rejected": None,
     }
+
+    @field_validator("filter", mode="before")
+    @classmethod
+    def _as_a_list(cls, filters: Any) -> Any:
+        return filters if isinstance(filters, list) else [] if filters is None else [filters]
 
     @field_validator("encoding")
     @classmethod
@@ -162,6 +173,13 @@ class Source(Section):
         """As far as the settings tell. A `completion` may be a list of messages too."""
         return bool(self.messages or self.chat_template)
 
+    @property
+    def has_text(self) -> bool:
+        return self.format not in ("megatron", "tokens")
+
+    def filter_files(self) -> list[str]:
+        return [file for each in self.filter if isinstance(each, str) and (file := file_of(each))]
+
     def paths(self) -> list[str]:
         return [self.path] if isinstance(self.path, str) else self.path or ["."]
 
@@ -177,7 +195,9 @@ class Source(Section):
     def reading(self) -> dict[str, Any]:
         """What determines the documents, beside the content of the files."""
         idle = ("split_turns",) * (not self.supervised)
-        return self.identity(without=("path", "dataset", "revision", "split", "role", "as_is", *idle))
+        return self.identity(
+            without=("path", "dataset", "revision", "split", "role", "as_is", "filter", "max_tokens", *idle)
+        )
 
 
 class Data(Section):
@@ -195,8 +215,14 @@ class Data(Section):
     sources: Annotated[dict[Name, Source], Field(min_length=1)]
     """The sources, by name."""
     mixture: dict[str, NonNegative] | list[str] = Field(default=[])
-    """Weights of the training sources, as shares of samples; a list, to share by size; or Megatron's
+    """Weights of the training sources, as shares of samples; a list, to share by size; `best`; or Megatron's
     `"WEIGHT PREFIX WEIGHT PREFIX"`. Default: every source that is not named in `validation` or `test`."""
+    max_repeats: Positive = 4
+    """A proposed mixture, as with `mixture: best`, goes through no source more often than this."""
+    dedup: Dedup | None = None
+    """`exact`, `near`, or a section. Default: off."""
+    decontaminate: Decontaminate | None = None
+    """`true`, or a section. Default: off."""
     holdout: Share = 0
     """Share of each training source's documents, chosen by their hash, that is validated on and never trained on."""
     validation: list[str] = Field(default=[])
@@ -210,6 +236,16 @@ class Data(Section):
     # Filled in from a Megatron string, and kept so that the check can warn.
     repeated_prefixes: SkipJsonSchema[list[str]] = Field(default=[])
     """Megatron prefixes that `mixture` lists more than once."""
+    # Filled in from `mixture: best` and by a sweep. The planner replaces it by weights.
+    mixture_search: SkipJsonSchema[int | Literal["best"] | None] = None
+    """The number of a drawn mixture, or `best`."""
+
+    legacy_values: ClassVar = {"dedup": None, "decontaminate": None}
+
+    @field_validator("dedup", "decontaminate", mode="before")
+    @classmethod
+    def _as_a_switch(cls, value: Any) -> Any:
+        return {} if value is True else None if value is False else value
 
     @model_validator(mode="before")
     @classmethod
@@ -217,6 +253,10 @@ class Data(Section):
         if not isinstance(values, dict) or not isinstance(values.get("sources", {}), dict):
             return values
         values = {**values, "sources": dict(values.get("sources", {}))}
+        if values.get("mixture") == "best":
+            if isinstance(values.get("mixture_search"), int):
+                raise ValueError("`mixture: best` belongs in one of `runs` that goes on from no drawn one")
+            values |= {"mixture": None, "mixture_search": "best"}
         for key in _USES:
             if isinstance(values.get(key), str):
                 _expand_string(values, key)
@@ -251,6 +291,21 @@ class Data(Section):
                 raise ValueError(f"`skip_steps`: the range {list(entry)} ends before it starts")
         return self
 
+    @model_validator(mode="after")
+    def _can_be_curated(self) -> Self:
+        training, evaluated = self.training_sources(), [*self.validation, *self.test]
+        for name, source in self.sources.items():
+            is_curated = name in training and bool(self.dedup or self.decontaminate)
+            if not source.has_text and (source.filter or is_curated or (self.decontaminate and name in evaluated)):
+                raise ValueError(f"source {name} is tokenized, and curation needs text")
+            if name in evaluated and source.max_tokens:
+                raise ValueError(f"source {name}: `max_tokens` is for training; see evaluation.samples")
+            if name in evaluated and name in training and (is_curated or source.filter):
+                raise ValueError(f"source {name} is curated, so it cannot be evaluated on too; use `holdout`")
+        if self.mixture_search is not None and len(training) < 2:
+            raise ValueError("a search for a `mixture` needs two training sources or more")
+        return self
+
     @property
     def has_pairs(self) -> bool:
         return any(self.sources[name].chosen for name in (*self.training_sources(), *self.validation, *self.test))
@@ -277,7 +332,8 @@ class Data(Section):
         return kinds.pop() if len(kinds) == 1 else "auto"
 
     def identity(self, *, without: tuple[str, ...] = ()) -> dict[str, Any]:
-        return super().identity(without=(*without, "max_too_long")) | {"batching": self.training_batching}
+        unrelated = ("max_too_long", "max_repeats", "mixture_search")
+        return super().identity(without=(*without, *unrelated)) | {"batching": self.training_batching}
 
     def training_sources(self) -> list[str]:
         """Sorted, since the order in which the settings list them must not matter."""

@@ -1,6 +1,6 @@
 """The `evaluation` section."""
 
-from typing import Self
+from typing import ClassVar, Self
 
 from pydantic import model_validator
 
@@ -25,6 +25,12 @@ class Evaluation(Section):
     """lm-evaluation-harness tasks to score."""
     generation: Generation | None = None
     """Fixed prompts to continue."""
+    rank_by: str | None = None
+    """What decides the best run and step: `SOURCE/METRIC`, `TASK/METRIC`, or either part. Default: the mean loss."""
+    higher_is_better: bool | None = None
+    """For a metric of `rank_by` whose name does not tell."""
+
+    legacy_values: ClassVar = {"rank_by": None, "higher_is_better": None}
 
     @model_validator(mode="after")
     def _inline_is_loss_only(self) -> Self:

@@ -19,7 +19,7 @@ from training.settings.formulas import with_formulas_worked_out
 from training.settings.mup import fill_in_base_heads
 from training.settings.overrides import command_line
 from training.settings.run import Settings
-from training.settings.sweep import run_name, take_sweep
+from training.settings.sweep import Axis, run_name, take_sweep
 from training.settings.validation import validate
 
 DEFAULT_FILE = Path("config.yaml")
@@ -56,13 +56,17 @@ def load_experiment(
     typed = command_line(overrides or {}, document)
     effects = Effects(document, files[-1], typed)
     document.override(typed)
-    listed, axes = _take_runs(document), take_sweep(document)
-    if len(listed) * math.prod(len(axis.choices) for axis in axes) > MAX_RUNS:
+    listed, all_axes = _take_runs(document), take_sweep(document)
+    axes_of: dict[str, list[Axis]] = {}
+    for base in _parents_first(listed):
+        parent = _parent(listed[base])
+        axes_of[base] = axes_of[parent] if parent else [axis for axis in all_axes if axis.applies_to(listed[base])]
+    if sum(math.prod(len(axis.choices) for axis in axes) for axes in axes_of.values()) > MAX_RUNS:
         raise UserError(f"{document.place(('sweep',))}: more than {MAX_RUNS} runs")
 
     runs: dict[str, Settings] = {}
     documents: dict[str, Document] = {}
-    for base in _parents_first(listed):
+    for base, axes in axes_of.items():
         parent = _parent(listed[base])
         # A run with `from` trains the same model, so it starts from its parent's settings where they describe that.
         documents[base] = document.copy()
@@ -88,7 +92,7 @@ def load_experiment(
                 if worked_out.values.get(key) != document.values.get(key):
                     raise UserError(f"{run.place((key,))}: {key}: is shared by all runs of a file")
     effects.report()
-    first, swept = next(iter(runs.values())), dict.fromkeys(key for axis in axes for key in axis.leading_keys)
+    first, swept = next(iter(runs.values())), dict.fromkeys(key for axis in all_axes for key in axis.leading_keys)
     return Experiment(first.name, Path(first.store).expanduser().absolute(), runs, list(swept))
 
 

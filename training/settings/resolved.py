@@ -20,6 +20,7 @@ class SourceTokens(BaseModel, frozen=True):
     entries: list[str] = []
     megatron: list[str] = []
     supervised: bool = False
+    max_tokens: int | None = None
     in_place: dict[str, str] = {}
     """For each entry that holds only an index: the user's file of tokens."""
 

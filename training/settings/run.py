@@ -14,6 +14,7 @@ from training.settings.model import Model, Peft
 from training.settings.monitor import Monitor
 from training.settings.objective import Objective
 from training.settings.optimizer import Optimizer
+from training.settings.ranking import Ranking, parse_ranking
 from training.settings.resources import Resources
 from training.settings.rollback import Rollback
 from training.settings.schedule import Schedule
@@ -99,7 +100,9 @@ class Settings(Section):
             )
         if (self.schedule.min_lr or 0) > self.optimizer.lr:
             raise ValueError(f"schedule.min_lr: {self.schedule.min_lr} is above optimizer.lr ({self.optimizer.lr})")
-        if self.export.which == "best" and not self.validates:
+        if self.data.decontaminate and not (self.data.validation or self.data.test or self.evaluation.tasks):
+            raise ValueError("data.decontaminate: needs data.validation, data.test or evaluation.tasks to compare with")
+        if not self.can_be_ranked and self.export.which == "best":
             raise ValueError("export.which: `best` needs data.validation or data.holdout")
         if self.export.merge_adapter and (self.peft is None or self.peft.method != "lora"):
             raise ValueError("export.merge_adapter: only a LoRA adapter can be merged")
@@ -149,6 +152,20 @@ class Settings(Section):
         return bool(self.data.validation or self.data.holdout)
 
     @property
+    def ranking(self) -> Ranking | None:
+        """None for the mean of the validation losses."""
+        data, evaluation = self.data, self.evaluation
+        if not evaluation.rank_by:
+            return None
+        sources = [*(data.training_sources() if data.holdout else []), *data.validation]
+        tasks = evaluation.tasks.names if evaluation.tasks else []
+        return parse_ranking(evaluation.rank_by, evaluation.higher_is_better, sources, tasks, self.objective.is_plain)
+
+    @property
+    def can_be_ranked(self) -> bool:
+        return bool(self.ranking or self.validates)
+
+    @property
     def evaluates(self) -> bool:
         return bool(self.validates or self.evaluation.tasks or self.evaluation.generation)
 
@@ -172,5 +189,6 @@ class SettingsFile(Settings):
     """Another file, beside this one or relative to the working folder, that this one is merged into."""
     runs: dict[Name, dict[str, Any]] | str = Field(default={"main": dict[str, Any]()})
     """Named overrides, in which a dotted key replaces that whole value; or a CSV file with a row per run."""
-    sweep: dict[str, list[Any] | dict[Name, dict[str, Any]]] = Field(default={})
-    """Dotted keys and their values, or named groups of overrides. Each run is trained with every combination."""
+    sweep: dict[str, list[Any] | dict[Name, dict[str, Any]] | dict[Literal["sample"], Count]] = Field(default={})
+    """Dotted keys and their values, or named groups of overrides. Each run is trained with every combination.
+    `data.mixture: {sample: 32}` draws so many mixtures."""

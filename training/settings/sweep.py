@@ -12,6 +12,8 @@ from training.settings.document import Document
 from training.settings.merging import Key, is_formula
 from training.settings.overrides import written_values
 
+MIXTURE, DRAW, MOST_DRAWS = "data.mixture", "data.mixture_search", 1000
+
 
 @dataclass(frozen=True)
 class Choice:
@@ -27,6 +29,10 @@ class Axis:
     choices: list[Choice]
     has_groups: bool
 
+    def applies_to(self, run: Document) -> bool:
+        """A run with a mixture of its own takes no drawn one."""
+        return DRAW not in self.choices[0].overrides.values or ("data", "mixture") not in _sections(run)
+
     @property
     def leading_keys(self) -> list[str]:
         """What the report shows the loss against: the first setting that tells all groups apart, or else each one."""
@@ -36,6 +42,10 @@ class Axis:
         keys = list(dict.fromkeys(key for group in groups for key in group))
         telling = [key for key in keys if len({group.get(key) for group in groups}) == len(groups)]
         return [".".join(key) for key in telling[:1] or keys]
+
+
+def _sections(run: Document) -> set[Key]:
+    return {key[:2] for key in written_values(run)}
 
 
 def take_sweep(document: Document) -> list[Axis]:
@@ -56,6 +66,12 @@ def _axis(name: str, values: Any, places: dict[Key, str]) -> Axis:
         )
     if isinstance(values, list) and values:
         return Axis(name, [Choice(value, Document({name: value}, {(): where})) for value in values], has_groups=False)
+    if name == MIXTURE and isinstance(values, dict) and "sample" in values:
+        count = values["sample"]
+        if len(values) > 1 or type(count) is not int or not 0 < count <= MOST_DRAWS:
+            raise UserError(f"{where}: sweep.{name}: should be {{sample: N}}, with N from 1 to {MOST_DRAWS}")
+        draws = [Choice(number, Document({DRAW: number}, {(): where})) for number in range(1, count + 1)]
+        return Axis(name, draws, has_groups=False)
     if not isinstance(values, dict) or not values or is_formula(values):
         raise UserError(f"{where}: sweep.{name}: should be a list of values, or named groups of settings")
     for label, group in values.items():

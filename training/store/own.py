@@ -11,7 +11,7 @@ from training.store.entries import SEAL
 from training.store.files import ASIDE_PREFIX
 
 KEY, CODE = "[0-9a-f]" * 20, "[0-9a-f]" * 10
-INPUT_KINDS = ("downloads", "tokenizers", "tokens", "checks", "references")
+INPUT_KINDS = ("downloads", "tokenizers", "curation", "tokens", "checks", "references")
 LINEAGES = f"runs/{KEY}/{CODE}"
 _DRAFT = ASIDE_PREFIX + "[0-9a-f]" * 32
 _SIGNS = {

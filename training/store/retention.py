@@ -8,10 +8,11 @@ from pathlib import Path
 
 from pydantic import BaseModel, ValidationError
 
+from training.settings.ranking import Ranking
 from training.store.attempts import Attempt, Job
 from training.store.checkpoints import PARTS, Checkpoint
 from training.store.files import DamagedFile, names_in, read_checked_json, remove
-from training.store.ranking import overall
+from training.store.ranking import cost
 from training.store.replays import replayed
 from training.store.trajectory import Trajectory
 
@@ -37,6 +38,7 @@ class Claim(BaseModel, frozen=True):
     ranked_by: str | None = None
     """The key of the validation results that decide which steps are best."""
     ranks_averaged: bool = False
+    ranking: Ranking | None = None
     ranked_by_earlier: list[str] = []
     """The keys of the same results as earlier code made them."""
 
@@ -99,7 +101,7 @@ class Claim(BaseModel, frozen=True):
         for checkpoint in checkpoints:
             results = (read_checked_json(checkpoint.result(key)) for key in (self.ranked_by, *self.ranked_by_earlier))
             found = next(filter(None, results), None)
-            if found and (loss := overall(found, averaged=self.ranks_averaged)) is not None:
+            if found and (loss := cost(found, self.ranking or Ranking(), self.ranks_averaged)) is not None:
                 losses[checkpoint] = loss
         return sorted(losses, key=lambda checkpoint: losses[checkpoint])[: self.checkpoint.keep_best]
 

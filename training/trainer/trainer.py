@@ -20,6 +20,7 @@ from training.store.checkpoints import PARTS, Checkpoint, Part
 from training.store.files import read_checked_json, write_checked_json
 from training.store.hashes import require_unchanged
 from training.store.retention import prune
+from training.store.run.items import items_key, keeps_items
 from training.store.run.platform import other_platform
 from training.store.run.spec import RunSpec, Split
 from training.trainer.audit.audits import Audits
@@ -193,6 +194,8 @@ class Trainer:
             if outcome is None:
                 self._evaluation_cut_short = True
                 break
+            if (items := outcome.pop("items", None)) is not None:
+                done[items_key(self.spec.evaluation_keys[split])] = items
             done[self.spec.evaluation_keys[split]] = outcome
         return done
 
@@ -200,5 +203,8 @@ class Trainer:
         if self._agreed.ends_attempt:
             return None
         rank, ranks = dist.get_rank(), dist.get_world_size()
+        by_document = keeps_items(self.spec, self.step) and not averaged
         with self.engine.with_averaged_weights() if averaged else nullcontext():
-            return evaluate_loss(self.spec, split, self.engine.sums, gather=self._gather, rank=rank, ranks=ranks)
+            return evaluate_loss(
+                self.spec, split, self.engine.sums, by_document=by_document, gather=self._gather, rank=rank, ranks=ranks
+            )

@@ -74,7 +74,7 @@ rule load_tokenizer:
 rule tokenize:
     """Turns some pieces of one source into token files."""
     input:
-        plan.inputs("tokenize", after=["train_tokenizer", "load_tokenizer"]),
+        plan.inputs("tokenize", after=["train_tokenizer", "load_tokenizer", "survey", "deduplicate"]),
     output:
         "results/{experiment}/.stages/tokenize/{job}.json",
     log:

@@ -54,3 +54,21 @@ checkpoint halve:
         mem_mb=500,
     shell:
         'bash "$SAMERUN_PLAN"/halve/{wildcards.job:q}.sh 2>&1 | tee {log:q} >&2'
+
+
+checkpoint fit_mixture:
+    """Proposes a mixture from the runs of a search, for those with `data.mixture: best`."""
+    input:
+        plan.inputs("fit_mixture", after=["check", "train", "evaluate", "export"]),
+    output:
+        "results/{experiment}/.stages/fit_mixture/{job}.json",
+    log:
+        "results/{experiment}/logs/fit_mixture/{job}.log",
+    retries: 0
+    localrule: True
+    conda:
+        plan.environment
+    resources:
+        mem_mb=500,
+    shell:
+        'bash "$SAMERUN_PLAN"/fit_mixture/{wildcards.job:q}.sh 2>&1 | tee {log:q} >&2'

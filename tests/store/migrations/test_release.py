@@ -107,6 +107,7 @@ def test_what_was_purged_before_the_upgrade_is_noticed(released_lab):
 def test_steps_without_digests_are_replayed_to_the_releases_bits(release, released_lab):
     lab = released_lab
     lab.set({"on_code_change": "keep"})
+    lab.run(PREPARATION)
     for step in "34":
         assert lab.samerun("export", "exact-1", "--step", step, "-o", step) == 0
     assert lab.stored("exact-1").chain.own[4].resumable  # which takes the checksums that the release has recorded

@@ -22,11 +22,16 @@ class TrainingBatches:
         self.samples = {name: _training_samples(spec, name) for name in self.settings.training_sources()}
         self.orders = {name: SourceOrder(each, f"{spec.seed}/{name}", self.size) for name, each in self.samples.items()}
         sizes = {name: len(samples) for name, samples in self.samples.items()}
-        weights = self.settings.mixture
-        self.mixture = Mixture({name: weights[name] for name in sizes} if isinstance(weights, dict) else sizes)
+        self.mixture = self.mixed_by(self.settings.mixture)
         self.batches_per_epoch = max(sum(sizes.values()) // self.size, 1)
         self._all_learned = not any(spec.sources[name].supervised for name in sizes)
         self.rows = lru_cache(maxsize=4)(self._find_rows)
+
+    def mixed_by(self, weights: dict[str, float] | list[str]) -> Mixture:
+        """A list means by size."""
+        return Mixture(
+            {name: weights[name] if isinstance(weights, dict) else len(own) for name, own in self.samples.items()}
+        )
 
     def micro_batch(self, batch: int | range, first_row: int, rows: int) -> MicroBatch:
         return stack(self.rows(batch)[first_row : first_row + rows], self.settings)

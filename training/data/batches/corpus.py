@@ -1,6 +1,6 @@
 """The training or the held-out documents of a source, as one stream of tokens."""
 
-from bisect import bisect_right
+from bisect import bisect_left, bisect_right
 from collections.abc import Iterator
 from functools import lru_cache
 from itertools import accumulate
@@ -46,6 +46,19 @@ class Corpus:
         self.before = [list(accumulate((part.size[unit] for part in self.parts), initial=0)) for unit in (0, 1)]
         self.documents, self.tokens = self.before[DOCUMENTS][-1], self.before[TOKENS][-1]
         self._runs = lru_cache(maxsize=256)(Part.runs)
+        if source.max_tokens and not held_out and source.max_tokens < self.tokens:
+            self._cut_to(source.max_tokens)
+
+    def _cut_to(self, tokens: int) -> None:
+        """Plain text is cut anywhere. Examples stay whole, and so do the two answers of a pair."""
+        last = bisect_left(self.before[TOKENS], tokens) - 1
+        first_document, first_token = (places[last] for places in self.before)
+        ends = first_token + self.lengths(first_document, self.before[DOCUMENTS][last + 1]).cumsum()
+        self.parts, self.tokens = self.parts[: last + 1], tokens
+        self.documents = first_document + int(ends.searchsorted(tokens)) + 1
+        if self.supervised:
+            self.documents = (first_document + int(ends.searchsorted(tokens, "right"))) // 2 * 2
+            self.tokens = first_token + int(self.lengths(first_document, self.documents).sum())
 
     def document(self, index: int) -> Span:
         shard, document, _ = self._locate(index, DOCUMENTS)

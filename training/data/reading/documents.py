@@ -83,10 +83,10 @@ def read_records(extent: Extent, source: Source) -> Iterator[RawRecord]:
         for number, record in READERS[extent.format](extent, source):
             yield number, record
     except BrokenFile as problem:
-        raise UserError(f"{_place(extent, problem.line, source)}: {problem}") from None
+        raise UserError(f"{place_of(extent, problem.line, source)}: {problem}") from None
     except (*DECOMPRESSION_ERRORS, ValueError, RecursionError) as problem:
         kind = extent.compression or extent.format
-        raise UserError(f"{_place(extent, number + 1, source)}: cannot read on as {kind}: {problem}") from None
+        raise UserError(f"{place_of(extent, number + 1, source)}: cannot read on as {kind}: {problem}") from None
 
 
 def documents_of(
@@ -110,12 +110,12 @@ def documents_of(
 
 def reject(problem: BadRecord, extent: Extent, number: int, source: Source, counts: Counter[str]) -> None:
     if not source.skip_bad_records:
-        place = _place(extent, number, source)
+        place = place_of(extent, number, source)
         raise UserError(f"{place}: {problem} (`skip_bad_records: true` skips and counts such records)") from None
     counts["bad_records"] += 1
 
 
-def _place(extent: Extent, number: int, source: Source) -> str:
+def place_of(extent: Extent, number: int, source: Source) -> str:
     if extent.format in ("parquet", "arrow"):
         return f"{extent.file.path}: row {number}"
     return f"{extent.file.path}:{lines_before(extent, source) + number}"

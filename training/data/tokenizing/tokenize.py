@@ -2,10 +2,10 @@
 
 import shutil
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from functools import cache, cached_property, partial
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 
@@ -26,7 +26,20 @@ from training.store.files import write_json
 BATCH_BYTES = 1 << 20
 
 
-def tokenize_pieces(pieces: Iterable[tuple[Piece, Source, Path]], tokenizer: Path, loaded: Path | None = None) -> None:
+class Selection(Protocol):
+    """Leaves some of a piece's records out."""
+
+    def kept(self, records: Iterable[RawRecord], extent: Extent, source: Source) -> Iterator[RawRecord]: ...
+
+    def write_account(self, folder: Path) -> None: ...
+
+
+def tokenize_pieces(
+    pieces: Iterable[tuple[Piece, Source, Path]],
+    tokenizer: Path,
+    loaded: Path | None = None,
+    selection_for: Callable[[Path], Selection | None] = lambda entry: None,
+) -> None:
     """Commits each piece as soon as it is done, and passes over those that are there already.
 
     `loaded` is a folder in which the tokenizer's `Pipeline` is saved, which spares importing transformers.
@@ -35,7 +48,7 @@ def tokenize_pieces(pieces: Iterable[tuple[Piece, Source, Path]], tokenizer: Pat
     for piece, source, entry in pieces:
         if not is_whole(entry):
             with committing(entry) as draft:
-                worker.write(piece, source, draft)
+                worker.write(piece, source, draft, partial(selection_for, entry))
 
 
 class PieceTokenizer:
@@ -52,27 +65,32 @@ class PieceTokenizer:
     def supervised(self) -> SupervisedEncoder:
         return SupervisedEncoder(self.folder, self.pipeline, self.reference, fast=self._trusts_fast_engine)
 
-    def write(self, piece: Piece, source: Source, folder: Path) -> None:
+    def write(
+        self, piece: Piece, source: Source, folder: Path, new_selection: Callable[[], Selection | None] = lambda: None
+    ) -> None:
         if piece.is_read_in_place:
             index = index_token_file(Path(piece.paths()[0]), source, self.pipeline, folder)
             write_json(folder / SUMMARY, {"empty_documents": 0, "bad_records": 0, **index})
             return
         try:
-            self._write(piece, source, folder)
+            self._write(piece, source, folder, new_selection())
         except EnginesDisagree as where:
             notify(f"the fast tokenizer differs from transformers' {where}; going on with the slower reference")
             self.engine, self._trusts_fast_engine = self.reference, False
             vars(self).pop("supervised", None)
             shutil.rmtree(folder)
             folder.mkdir()
-            self._write(piece, source, folder)
+            self._write(piece, source, folder, new_selection())
 
-    def _write(self, piece: Piece, source: Source, folder: Path) -> None:
+    def _write(self, piece: Piece, source: Source, folder: Path, selection: Selection | None) -> None:
         writer = ShardWriter(folder, 2**31 if source.format == "tokens" else self.reference.id_limit)
         counts = Counter(empty_documents=0, bad_records=0)
-        calls = (
-            (batch, extent, source) for extent in piece.extents for batch in _batches(read_records(extent, source))
-        )
+
+        def records(extent: Extent) -> Iterator[RawRecord]:
+            found = read_records(extent, source)
+            return selection.kept(found, extent, source) if selection else found
+
+        calls = ((batch, extent, source) for extent in piece.extents for batch in _batches(records(extent)))
         if piece.wants_workers and (workers := available_workers()) > 1:
             work = partial(_in_a_worker, self.folder, self._loaded, self._trusts_fast_engine)
             results = in_order(work, calls, workers)
@@ -84,6 +102,8 @@ class PieceTokenizer:
             if tokenized:
                 writer.add(tokenized)
         writer.finish_shard()
+        if selection:
+            selection.write_account(folder)
         version = {"reading_version": READING_VERSION} | ({"chat_version": CHAT_VERSION} if source.messages else {})
         write_json(folder / SUMMARY, {**counts, "shards": writer.shards, "engine": engine, **version})
 

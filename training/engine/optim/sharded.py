@@ -31,12 +31,16 @@ def as_dtensor(shard: Tensor, like: Any) -> DTensor:
 class ShardedOptimizer:
     """Built-in optimizers update plain shards, which apex needs and which is faster. A user's gets the DTensors."""
 
-    def __init__(self, model: nn.Module, settings: Optimizer, backend: str, rate_factors: dict[str, float], *, exact: bool) -> None:
+    def __init__(
+        self, model: nn.Module, settings: Optimizer, backend: str, rate_factors: dict[str, float], *, exact: bool
+    ) -> None:
         self.settings = settings
         self.on_shards = settings.name in BUILT_IN
         self.parameters = trainable(model)
         self.weights = {name: local(p) if self.on_shards else p for name, p in self.parameters.items()}
-        treated = {name: each.faster_by(rate_factors.get(name, 1)) for name, each in treatments(model, settings).items()}
+        treated = {
+            name: each.faster_by(rate_factors.get(name, 1)) for name, each in treatments(model, settings).items()
+        }
         matrices = matrix_names(model) if settings.name == "muon" else set()
         self._owners: dict[str, torch.optim.Optimizer] = {}
         if others := [name for name in self.weights if name not in matrices]:

@@ -7,7 +7,8 @@ import torch
 
 from training.engine.process import forbid_tf32
 from training.evaluation.scores.loss import evaluate_loss, evaluated_pairs, kinds_of_weights, with_average, with_rows
-from training.evaluation.scores.tasks import generate_samples, score_tasks
+from training.evaluation.scores.task_items import clean_scores, task_items
+from training.evaluation.scores.tasks import Answers, generate_samples, score_tasks
 from training.evaluation.unsharded.model import load_model
 from training.evaluation.unsharded.scorer import Scorer
 from training.evaluation.unsharded.speech import stop_ids, tokenizer_as_trained
@@ -17,7 +18,9 @@ from training.settings.resolved import EngineSpec
 from training.store.attempts import setup_of
 from training.store.backends import read_backends
 from training.store.checkpoints import Checkpoint
+from training.store.evaluation_history import TASK
 from training.store.run.inventory import Inventory, Measured
+from training.store.run.items import keeps_items
 from training.store.run.spec import RunSpec, Split
 
 
@@ -42,6 +45,7 @@ def evaluate_checkpoint(
         return loaded[averaged]
 
     before = Inventory(spec).measured_before(checkpoint.step) if split == "validation" else Measured([], {}, [])
+    has_items = keeps_items(spec, checkpoint.step)
     if not (outcome := partial):
         scorer = Scorer(spec.engine, devices, precision, checkpoint.results)
         if spec.references:
@@ -49,7 +53,12 @@ def evaluate_checkpoint(
             folder = spec.references / fingerprint(precision, device)
             scorer.provide_references(folder, evaluated_pairs(spec, split), spec.read_in_place)
         known = {row["source"] for row in before.rows}
-        outcome = with_average(lambda mean: evaluate_loss(spec, split, scorer.sums_of(load(mean)), without=known), spec)
+
+        def measure(averaged: bool) -> dict[str, Any] | None:
+            sums = scorer.sums_of(load(averaged))
+            return evaluate_loss(spec, split, sums, by_document=has_items and not averaged, without=known)
+
+        outcome = with_average(measure, spec)
         assert outcome
         outcome = with_rows(outcome, before.rows) if known else outcome
     model = load(kinds_of_weights(spec)[-1])
@@ -66,9 +75,14 @@ def evaluate_checkpoint(
         scores = {}
         for name in settings.tasks.names:  # each alone, so that its score does not depend on which others there are
             task = settings.tasks.model_copy(update={"names": [name]})
+            answers: Answers = {}
             scores[name] = before.tasks.get(name) or score_tasks(
-                model, tokenizer, task, settings.micro_batch_size, **options
+                model, tokenizer, task, settings.micro_batch_size, answers=answers, **options
             )
+            items = task_items(answers, scores[name])
+            scores[name] = scores[name] + clean_scores(spec, answers, items, tokenizer)
+            if has_items and items:
+                outcome["items"] = outcome.get("items", {}) | {TASK + name: items}
         distinct = {(row["source"], row["metric"]): row for rows in scores.values() for row in rows}
         outcome |= {"rows": [*outcome["rows"], *distinct.values()], "tasks": scores}
     yield outcome

@@ -2,44 +2,60 @@
 
 import math
 from collections.abc import Callable, Collection, Iterator
+from pathlib import Path
 from typing import Any
 
 from training.data.batches.samples import MicroBatch
+from training.evaluation.scores.documents import DocumentLosses, Share
 from training.evaluation.scores.sets import EvaluationSet, evaluation_sets, read_seen, unseen_sets
 from training.settings.samples import UNITS
 from training.store.ranking import AVERAGED, METHOD, UNSEEN, overall
 from training.store.run.spec import RunSpec, Split
 
 Sums = dict[str, float]  # The summed `loss` of a micro-batch, and the objective's other parts.
-Measured = tuple[Sums, int]  # With the number of supervised tokens or pairs that they are summed over.
+# With the number of supervised tokens or pairs that they are summed over, and the documents' shares of the loss.
+Measured = tuple[Sums, int, list[Share]]
 
 
 def evaluate_loss(
     spec: RunSpec,
     split: Split,
-    sums: Callable[[MicroBatch | None], Sums],
+    sums: Callable[[MicroBatch | None, list[float] | None], Sums],
     *,
+    by_document: bool = False,
     without: Collection[str] = (),
     rank: int = 0,
     ranks: int = 1,
     gather: Callable[[Measured], list[Measured] | None] = lambda mine: [mine],
 ) -> dict[str, Any] | None:
-    """Ranks take micro-batches in turn and `gather` their sums. If that gives None, the evaluation is given up."""
-    settings, seen, rows = spec.settings.evaluation, read_seen(spec.check, split), []
+    """Ranks take micro-batches in turn and `gather` their sums. If that gives None, the evaluation is given up.
+
+    With `by_document` it also has `items`: by source, a row for each document that counts for the ranking.
+    """
+    settings, seen, rows, items = spec.settings.evaluation, read_seen(spec.check, split), [], {}
+    by_document &= split == "validation" and spec.engine.sample.unit == "tokens"
     for prefix, sets in {"": evaluation_sets, UNSEEN: unseen_sets}.items():
         for source, samples in sets(spec.data, split, settings.samples, seen).items():
             if source in without:
                 continue
             size, measured = settings.micro_batch_size, []
+            documents = DocumentLosses(samples) if by_document else None
             for start in range(0, len(samples), size * ranks):
-                first = start + rank * size
-                batch = samples.micro_batch(first, min(size, len(samples) - first)) if first < len(samples) else None
-                if (gathered := gather((sums(batch), batch.terms if batch else 0))) is None:
+                own = range(start + rank * size, min(start + (rank + 1) * size, len(samples)))
+                batch = samples.micro_batch(own.start, len(own)) if own else None
+                by_token: list[float] = []
+                summed = sums(batch, by_token if documents else None)
+                shares = documents.shares(own, by_token) if documents and batch else []
+                if (gathered := gather((summed, batch.terms if batch else 0, shares))) is None:
                     return None
                 measured += gathered
+            if documents and rank == 0:
+                metric = "loss" if spec.engine.objective.is_plain else "cross_entropy"
+                shares = [share for _, _, each in measured for share in each]
+                items[source] = documents.rows(shares, source, metric, Path(spec.data.tokenizer))
             metrics = _metrics(spec, samples, measured)
             rows += [{"source": source, "metric": prefix + name, "value": value} for name, value in metrics.items()]
-    return {"loss": overall({"rows": rows}), "rows": rows} | METHOD
+    return {"loss": overall({"rows": rows}), "rows": rows} | METHOD | ({"items": items} if by_document else {})
 
 
 def kinds_of_weights(spec: RunSpec) -> list[bool]:
@@ -67,9 +83,9 @@ def with_rows(evaluation: dict[str, Any], rows: list[dict[str, Any]]) -> dict[st
 
 
 def _metrics(spec: RunSpec, samples: EvaluationSet, measured: list[Measured]) -> dict[str, float]:
-    if not (total := sum(count for _, count in measured)):
+    if not (total := sum(count for _, count, _ in measured)):
         return {}
-    metrics = {name: math.fsum(each[name] for each, _ in measured) / total for name in measured[0][0]}
+    metrics = {name: math.fsum(each[name] for each, _, _ in measured) / total for name in measured[0][0]}
     if (nats := cross_entropy_of(spec, metrics)) is not None:
         metrics["perplexity"] = perplexity(nats)
     metrics[spec.engine.sample.unit] = total

@@ -8,7 +8,7 @@ import numpy as np
 
 from training.data.batches.corpus import Corpus, Subset
 from training.data.batches.samples import MicroBatch, Samples, stack
-from training.data.batches.shards import StoredShard
+from training.data.batches.shards import DOCUMENTS, StoredShard
 from training.errors import UserError
 from training.settings.data import Data
 from training.settings.resolved import DataSpec
@@ -105,8 +105,8 @@ def document_records(corpus: Corpus, in_order: bool = True) -> Iterator[np.ndarr
             yield records[~np.isin(passed + np.arange(len(records)), corpus.left_out)]
             passed += len(records)
         return
-    for part in corpus.parts:
+    for part, before in zip(corpus.parts, corpus.before[DOCUMENTS], strict=False):
         if isinstance(part.shard, StoredShard):
-            table, border = part.shard.table, part.held_out_documents
+            table, border, wanted = part.shard.table, part.held_out_documents, max(corpus.documents - before, 0)
             records = table.read(0, border) if part.held_out else table.read(border, table.length)
-            yield records[np.argsort(records["index"])] if in_order else records
+            yield records[np.argsort(records["index"])[:wanted]] if in_order or wanted < len(records) else records

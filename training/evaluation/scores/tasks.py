@@ -23,6 +23,8 @@ from training.settings.services import Generation, Tasks
 # For a metric whose standard error has no formula, such as perplexity. This many leave it uncertain by about 2%.
 BOOTSTRAP_DRAWS = 1000
 CACHE_NAMES = ("cache", "past_key_values")  # in newer and older versions of transformers
+Answers = dict[str, list[dict[str, Any]]]
+"""By task, the harness's record of each item."""
 
 
 def check_tasks(tasks: Tasks) -> None:
@@ -35,9 +37,16 @@ def check_tasks(tasks: Tasks) -> None:
 
 
 def score_tasks(
-    model: Any, tokenizer: Any, tasks: Tasks, batch_size: int, *, stops: Sequence[int] = (), is_chat_model: bool = False
+    model: Any,
+    tokenizer: Any,
+    tasks: Tasks,
+    batch_size: int,
+    *,
+    answers: Answers | None = None,
+    stops: Sequence[int] = (),
+    is_chat_model: bool = False,
 ) -> list[dict[str, Any]]:
-    """A row (source, metric, value) per score and standard error of each task, subtask and group."""
+    """A row (source, metric, value) per score and standard error of each task, subtask and group. Fills `answers`."""
     check_tasks(tasks)
     from lm_eval import simple_evaluate
     from lm_eval.models.huggingface import HFLM
@@ -56,14 +65,37 @@ def score_tasks(
             apply_chat_template=in_chat,
             fewshot_as_multiturn=in_chat,
             bootstrap_iters=BOOTSTRAP_DRAWS,
-            log_samples=False,
+            log_samples=answers is not None,
         )
+    if answers is not None:
+        answers |= results["samples"]
     return [
-        {"source": task, "metric": _metric_name(key), "value": float(value)}
+        {"source": task, "metric": metric_name(key), "value": float(value)}
         for task, scores in results["results"].items()
         for key, value in scores.items()
         if "," in key and isinstance(value, Real)
     ]
+
+
+def texts_of_items(tasks: Tasks) -> dict[str, list[str]]:
+    """By task, each item as it is asked, and each of its fields."""
+    check_tasks(tasks)
+    try:
+        loaded = _task_manager(tasks).load(list(dict.fromkeys(tasks.names)))["tasks"]
+    except OSError as error:
+        raise UserError(
+            f"data.decontaminate: cannot read the items of evaluation.tasks ({type(error).__name__})"
+        ) from None
+    return {
+        name: [text for item in task.eval_docs for text in texts_in([task.doc_to_text(item), item])]
+        for name, task in sorted(loaded.items())
+    }
+
+
+def texts_in(value: Any) -> list[str]:
+    if isinstance(value, dict | list | tuple):
+        return [text for each in (value.values() if isinstance(value, dict) else value) for text in texts_in(each)]
+    return [value] if isinstance(value, str) else []
 
 
 def generate_samples(
@@ -126,7 +158,7 @@ def _device_of(model: Any) -> Any:
     return next(model.parameters()).device
 
 
-def _metric_name(key: str) -> str:
+def metric_name(key: str) -> str:
     """The harness writes `metric,filter` and `metric_stderr,filter`. `loss` is reserved for the validation sources."""
     metric, _, filter_name = key.partition(",")
     suffix = "_stderr" if metric.endswith("_stderr") else ""

@@ -39,17 +39,17 @@ class Scorer:
             self._references.add(pair, start.row_log_probs(to_device(pair, self._devices[0])))
         self._references.save()
 
-    def sums_of(self, model: Any) -> Callable[[MicroBatch | None], dict[str, float]]:
+    def sums_of(self, model: Any) -> Callable[..., dict[str, float]]:
         """For a model from `load_model`: the function that gives a micro-batch's sums."""
         device = self._devices[0]
         root = self._with_loss(model, build_objective(self._spec, embedding_rows(self._spec, model)))
 
         @torch.no_grad()
-        def sums(batch: MicroBatch | None) -> dict[str, float]:
+        def sums(batch: MicroBatch | None, by_token: list[float] | None = None) -> dict[str, float]:
             if batch and self._references:
                 batch = self._references.attach(batch)
             inputs = to_device(batch, device) if batch else idle_inputs(device)
-            values = root.score(inputs, teacher=self._teacher.head(inputs) if self._teacher else None)[1]
+            values = root.score(inputs, 1.0, self._teacher.head(inputs) if self._teacher else None, by_token)[1]
             return dict(zip(root.names, values.tolist(), strict=True))
 
         return sums

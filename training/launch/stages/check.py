@@ -65,11 +65,14 @@ def _report(settings: Settings, data: DataCheck, model: dict[str, int]) -> dict[
     start = (settings.origin.step or 0) if settings.origin and settings.origin.load == "all" else 0
     per_epoch = data.batches_per_epoch(settings.train.first_batch_size)
     steps = max(1, last_step(settings, start, per_epoch, model) - start)
-    report = data.report(model["embedding_rows"], sequences_between(settings.train, start, start + steps))
+    samples = sequences_between(settings.train, start, start + steps)
+    report = data.report(model["embedding_rows"], samples, settings.data.mixture)
     return {"batches_per_epoch": per_epoch, "steps": steps, **report, "model": model}
 
 
 def _describe_data(report: dict[str, Any], *, with_epochs: bool) -> None:
+    for row in report["curation"]:
+        notify("{source}: {step} removed {documents_removed:,} of {documents_in:,} documents".format_map(row))
     for source in report["sources"]:
         epochs = f", {source['epochs']:.3g} epochs" if with_epochs and source["epochs"] is not None else ""
         size = f"{source['documents']:,} documents, {source['tokens']:,} tokens"

@@ -14,8 +14,10 @@ from training.launch.side_jobs import IDLE_BYTES, SHARE_FOR_WEIGHTS, evaluated_b
 from training.store.checkpoints import Checkpoint, DamagedCheckpoint
 from training.store.files import read_checked_json, write_checked_json
 from training.store.hashes import require_unchanged
+from training.store.ranking import require_ranked_figure
 from training.store.retention import prune
 from training.store.run.inventory import Inventory, partial_key
+from training.store.run.items import items_key
 from training.store.run.spec import RunSpec, Split
 
 
@@ -67,12 +69,14 @@ def _evaluate(spec: RunSpec, checkpoint: Checkpoint, split: Split, gpus: int) ->
 
     key = spec.evaluation_keys[split]
     whole_file, partial_file = checkpoint.result(key), checkpoint.result(partial_key(key))
-    stored = read_checked_json(partial_file) or {}
+    items_file, stored = checkpoint.result(items_key(key)), read_checked_json(partial_file) or {}
     known = {name: value for name, value in stored.items() if name not in ("lacks", "failure")}
     outcome: dict[str, Any] = {}
     try:
         for outcome in evaluate_checkpoint(spec, checkpoint, split, gpus, known):
             require_unchanged(spec.read_in_place | spec.task_files)
+            if (items := outcome.pop("items", None)) is not None:
+                write_checked_json(items_file, (read_checked_json(items_file) or {}) | items)
             write_checked_json(partial_file if "lacks" in outcome else whole_file, outcome)
         partial_file.unlink(missing_ok=True)
     except Exception as error:
@@ -82,6 +86,8 @@ def _evaluate(spec: RunSpec, checkpoint: Checkpoint, split: Split, gpus: int) ->
         failure = _in_one_line(error)
         write_checked_json(partial_file, outcome | {"failure": failure})
         notify(f"warning: run {spec.name}: the {outcome['lacks']} of step {checkpoint.step} failed: {failure}")
+    if split == "validation" and "lacks" not in outcome:
+        require_ranked_figure(outcome, spec.claim.ranking)
     if outcome["loss"] is not None:
         notify(f"{spec.name}: {split} loss at step {checkpoint.step}: {outcome['loss']:.4f}")
 

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from pathlib import Path
 
+from training.data.curation.selection import Selection, Verdicts
 from training.data.reading.files import DataFile
 from training.data.reading.pieces import Piece
 from training.data.tokenizing.pipeline import load_pipeline
@@ -48,7 +49,10 @@ def run(
     pieces: list[tuple[Piece, Path]],
     stamps: dict[str, Stamp],
     tokenizer_stamps: dict[str, Stamp],
+    verdicts: dict[Path, Verdicts],
 ) -> None:
+    """`verdicts` are by entry, for the pieces that are curated."""
+
     def missing() -> Iterator[tuple[Piece, Source, Path]]:
         for piece, entry in pieces:
             if is_whole(entry):
@@ -62,4 +66,4 @@ def run(
                 remove(entry)  # its name is the hash of other content
                 raise
 
-    tokenize_pieces(missing(), tokenizer, loaded)
+    tokenize_pieces(missing(), tokenizer, loaded, lambda entry: Selection(verdicts[entry]) if verdicts else None)

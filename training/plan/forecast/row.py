@@ -69,7 +69,7 @@ class Forecaster:
 
     def _span(self, name: str, model: dict[str, int]) -> tuple[int, int] | None:
         """The step that the run starts from, and its last."""
-        if self._plan.decided:
+        if name in self._plan.runs:
             trajectory = self._plan.runs[name].spec.trajectory
             return trajectory.start, trajectory.steps
         settings, start = self._planner.experiment.runs[name], 0
@@ -80,7 +80,7 @@ class Forecaster:
     def _device_hours(self, name: str, flops: int | None) -> tuple[float | None, str]:
         """Of the whole run, and what they rest on."""
         resources = self._planner.experiment.runs[name].resources
-        newest = self._plan.runs[name].stored.chain.head if self._plan.decided else None
+        newest = self._plan.runs[name].stored.chain.head if name in self._plan.runs else None
         if newest and (record := newest.record):
             trajectory = self._plan.runs[name].spec.trajectory
             if newest.step > trajectory.start and resources.is_like(setup_of(newest).get("hardware", {})):

@@ -8,9 +8,12 @@ from typing import NamedTuple
 from training.errors import UserError, notify
 from training.plan.halving.contests import Contender, find_contests
 from training.plan.runs import PlannedRun
-from training.store.ranking import overall
+from training.settings.ranking import Ranking
+from training.store.ranking import cost, require_ranked_figure
 from training.store.run.inventory import Inventory
 from training.store.run.spec import RunSpec
+
+BY_LOSS = Ranking()
 
 
 class Score(NamedTuple):
@@ -32,7 +35,7 @@ class Comparison:
     contenders: list[Contender]
     places: int
     """How many go on. So do all that tie with the last of them, since nothing but their order could part them."""
-    metric: str = "loss"
+    ranking: Ranking = BY_LOSS
 
     @property
     def runs(self) -> list[str]:
@@ -40,11 +43,11 @@ class Comparison:
 
     def losers(self, losses: dict[str, float]) -> dict[str, Stop]:
         scores = [_score([losses[name] for name in contender]) for contender in self.contenders]
-        ranking = sorted(scores)
+        order = sorted(scores)
         stops: dict[str, Stop] = {}
         for contender, score in zip(self.contenders, scores, strict=True):
-            if (rank := ranking.index(score) + 1) > self.places:
-                reason = f"Stopped at step {self.step}, where {_in_words(score, len(contender), self.metric)}"
+            if (rank := order.index(score) + 1) > self.places:
+                reason = f"Stopped at step {self.step}, where {_in_words(score, len(contender), self.ranking)}"
                 reason += f": place {rank} of {len(scores)}, and the best {self.places} went on."
                 stops |= dict.fromkeys(contender, Stop(self.step, reason))
         return stops
@@ -62,10 +65,10 @@ def decide_halvings(runs: dict[str, PlannedRun]) -> Halvings:
     for contest in find_contests(runs):
         left = contest.contenders
         for step in contest.halving.at_steps:
-            comparison = Comparison(step, left, contest.halving.places(len(left)), contest.metric)
+            comparison = Comparison(step, left, contest.halving.places(len(left)), contest.ranking)
             if comparison.places == len(left):
                 break
-            losses = _known_losses([runs[name].stored for name in comparison.runs], step, contest.metric)
+            losses = _known_losses([runs[name].stored for name in comparison.runs], step, contest.ranking)
             if len(losses) < len(comparison.runs):
                 found.open.append(comparison)
                 break
@@ -77,7 +80,7 @@ def decide_halvings(runs: dict[str, PlannedRun]) -> Halvings:
 def announce(comparison: Comparison, runs: list[Path]) -> None:
     """The `halve` stage. It decides nothing that the next plan would not, and makes sure that that plan can."""
     step = comparison.step
-    losses = _known_losses([Inventory(RunSpec.read(run)) for run in runs], step, comparison.metric)
+    losses = _known_losses([Inventory(RunSpec.read(run)) for run in runs], step, comparison.ranking)
     if missing := [name for name in comparison.runs if name not in losses]:
         raise no_loss(missing[0], step)
     stopped = comparison.losers(losses)
@@ -93,18 +96,21 @@ def no_loss(run: str, step: int) -> UserError:
     )
 
 
-def loss_at(run: Inventory, step: int, metric: str = "loss") -> float | None:
+def loss_at(run: Inventory, step: int, ranking: Ranking = BY_LOSS) -> float | None:
     """Infinite if the run has diverged by then, and None if it is not known yet. What came later does not count."""
     if evaluation := run.evaluations.get((step, "validation")):
         if evaluation.earlier_code and run.kept(step):  # it is about to be made again
             return None
-        return math.inf if (loss := overall(evaluation.content, metric)) is None else loss
+        if ranking.is_task and "lacks" in evaluation.content:
+            return None
+        require_ranked_figure(evaluation.content, run.spec.claim.ranking)
+        return math.inf if (loss := cost(evaluation.content, ranking)) is None else loss
     head = run.chain.head
     return math.inf if run.diverged and (head is None or head.step <= step) else None
 
 
-def _known_losses(runs: list[Inventory], step: int, metric: str) -> dict[str, float]:
-    return {run.spec.name: loss for run in runs if (loss := loss_at(run, step, metric)) is not None}
+def _known_losses(runs: list[Inventory], step: int, ranking: Ranking) -> dict[str, float]:
+    return {run.spec.name: loss for run in runs if (loss := loss_at(run, step, ranking)) is not None}
 
 
 def _score(losses: list[float]) -> Score:
@@ -112,8 +118,13 @@ def _score(losses: list[float]) -> Score:
     return Score(1 - len(finite) / len(losses), math.fsum(finite) / len(finite) if finite else math.inf)
 
 
-def _in_words(score: Score, seeds: int, metric: str) -> str:
+def _in_words(score: Score, seeds: int, ranking: Ranking) -> str:
     if diverged := round(score.diverged_share * seeds):
         return f"{diverged} of its {seeds} seeds had no finite loss" if seeds > 1 else "it had no finite loss"
-    loss = f"the mean validation loss of its {seeds} seeds" if seeds > 1 else "its validation loss"
-    return f"{loss} was {score.mean_loss:.4f}" + " bits per byte" * (metric != "loss")
+    by_bytes, value = (
+        ranking == BY_LOSS.across_tokenizers(),
+        -score.mean_loss if ranking.higher_is_better else score.mean_loss,
+    )
+    what = BY_LOSS if by_bytes else ranking
+    figure = f"the mean {what} of its {seeds} seeds" if seeds > 1 else f"its {what}"
+    return f"{figure} was {value:.4f}" + " bits per byte" * by_bytes

@@ -10,6 +10,7 @@ from training.fingerprint import fingerprint
 from training.plan.identity import training_identity, written_identity
 from training.plan.runs import PlannedRun
 from training.settings.halving import Halving
+from training.settings.ranking import Ranking
 
 Contender = list[str]
 """The names of runs that differ only in their seed. They go on or stop together."""
@@ -22,7 +23,7 @@ _ABSENT = "(absent)"
 class Contest:
     halving: Halving
     contenders: list[Contender]
-    metric: str
+    ranking: Ranking
 
 
 def find_contests(runs: dict[str, PlannedRun]) -> list[Contest]:
@@ -39,14 +40,13 @@ def find_contests(runs: dict[str, PlannedRun]) -> list[Contest]:
         _require_comparable(rivals)
         for step in halving.at_steps:
             _require_equally_far(rivals, step)
-        # A tokenizer with shorter tokens has the lower loss per token, however well the text is predicted.
-        metric = (
-            "bits_per_byte" if len({fingerprint(run.prepared.tokenizer.identity) for run in rivals}) > 1 else "loss"
-        )
+        ranking = rivals[0].spec.claim.ranking or Ranking()
+        if len({fingerprint(run.prepared.tokenizer.identity) for run in rivals}) > 1:
+            ranking = ranking.across_tokenizers()
         contenders = defaultdict(list)
         for run in rivals:
             contenders[_apart_from_seed(run, runs)].append(run.spec.name)
-        contests.append(Contest(halving, list(contenders.values()), metric))
+        contests.append(Contest(halving, list(contenders.values()), ranking))
         rivals[0].notices.extend(_doubts(contests[-1], rivals))
     return contests
 
@@ -70,7 +70,7 @@ def _require_fit(run: PlannedRun, first: PlannedRun, halving: Halving) -> None:
             f"halving: runs {first.spec.name} and {name} have different ones. Write it once for the whole file; a run "
             "stays out of it with `halving: null`"
         )
-    if not settings.validates:
+    if not settings.can_be_ranked:
         raise UserError(f"halving: compares validation losses, so run {name} needs data.validation or data.holdout")
     if settings.rollback:
         raise UserError(
@@ -138,6 +138,7 @@ def _yardstick(run: PlannedRun) -> dict[str, Any]:
         else run.prepared.tokenizer.identity,
         "data.sequence_length": data.sequence_length,
         "data.batching": [data.batching_of(name) for name in held_out + data.validation],
+        "evaluation.rank_by": settings.ranking,
         "evaluation.samples": settings.evaluation.samples,
         "objective": run.prepared.objective_identity,
     }

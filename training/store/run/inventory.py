@@ -5,12 +5,13 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from training.settings.ranking import Ranking
 from training.store.attempts import Attempt
 from training.store.chains import Stretch
 from training.store.checkpoints import Checkpoint
 from training.store.evaluation_history import SAMPLES, TASK, Covered, validation_history
 from training.store.files import read_checked_json
-from training.store.ranking import METHOD, overall
+from training.store.ranking import METHOD, cost
 from training.store.replays import replayed
 from training.store.run.spec import EXPORT_SUMMARY, RunSpec, Split
 from training.store.store import Store
@@ -121,7 +122,7 @@ class Inventory:
         """The parts of a step's validation that were measured when the run had other sources, tasks or prompts."""
         wanted = dict(self.spec.validations.get(self.spec.evaluation_keys["validation"], {}))
         rows, tasks, samples = Measured([], {}, [])
-        for key, covered in self._other_validations.items():
+        for key, covered in self.other_validations.items():
             same = {name for name, _ in wanted.items() & covered.items()}
             if same and (found := self.result(step, key)) and (even_if_outdated or not self.is_outdated(found)):
                 scores = found.get("tasks", {})
@@ -132,7 +133,7 @@ class Inventory:
         return Measured(rows, tasks, samples)
 
     @cached_property
-    def _other_validations(self) -> dict[str, Covered]:
+    def other_validations(self) -> dict[str, Covered]:
         return validation_history(self.spec.trajectory.lineage) | self.spec.validations
 
     @cached_property
@@ -164,10 +165,18 @@ class Inventory:
 
     @cached_property
     def validation_losses(self) -> dict[int, float]:
+        return self._figures(Ranking())
+
+    @cached_property
+    def ranked_steps(self) -> dict[int, float]:
+        """By what the run is ranked by. Lower is better."""
+        return self._figures(self.spec.claim.ranking) if self.spec.claim.ranking else self.validation_losses
+
+    def _figures(self, ranking: Ranking) -> dict[int, float]:
         """Of the weights that are exported. Figures from other documents cannot be ranked with today's."""
         found = {step: made for (step, split), made in self.evaluations.items() if split == "validation"}
         found = {step: made for step, made in found.items() if made.earlier_code != RELEASED} or found
-        losses = {step: overall(made.content, averaged=self.spec.claim.ranks_averaged) for step, made in found.items()}
+        losses = {step: cost(made.content, ranking, self.spec.claim.ranks_averaged) for step, made in found.items()}
         return {step: loss for step, loss in losses.items() if loss is not None}
 
     @property
@@ -175,7 +184,7 @@ class Inventory:
         """None if the best is asked for and there is no finite validation loss."""
         if self.spec.settings.export.which == "last":
             return self.spec.trajectory.steps
-        return min(self.validation_losses, key=lambda step: self.validation_losses[step], default=None)
+        return min(self.ranked_steps, key=lambda step: self.ranked_steps[step], default=None)
 
     @property
     def export(self) -> Path | None:
@@ -188,7 +197,7 @@ class Inventory:
         if not (self.export and self._store.holds(self.export)):
             return {}
         summary = read_checked_json(self.export / EXPORT_SUMMARY) or {}
-        is_known = self.spec.settings.export.which == "best" and summary.get("step") in self.validation_losses
+        is_known = self.spec.settings.export.which == "best" and summary.get("step") in self.ranked_steps
         return {} if is_known and summary["step"] != self.step_to_export else summary
 
     @property

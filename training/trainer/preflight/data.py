@@ -11,12 +11,13 @@ from training.data.batches.batches import TrainingBatches
 from training.data.batches.corpus import Corpus
 from training.data.batches.samples import Samples, in_whole_pairs, learned, too_long
 from training.data.batches.shards import DOCUMENTS, ForeignShard, read_summary
+from training.data.curation.selection import counts_by_step
 from training.errors import UserError
+from training.evaluation.scores.overlap import find_near_copies
 from training.evaluation.scores.sets import EvaluationSet, Seen, document_records, evaluated_corpora, is_held_out
 from training.settings.data import Data
 from training.settings.resolved import DataSpec
 from training.store.run.spec import Split
-from training.trainer.preflight.contamination import find_near_copies
 from training.trainer.preflight.remarks import data_warnings, require_all_read
 
 # Per source, ids are read in full up to this many, and at evenly spread places above it.
@@ -27,14 +28,16 @@ SPLITS: tuple[Split, ...] = ("validation", "test")
 
 
 class DataCheck:
-    """Reads the data once, for any number of runs that differ in their model, batch size or length."""
+    """Reads the data once, for any number of runs that differ in their model, weights, batch size or length."""
 
     def __init__(self, spec: DataSpec, evaluation_samples: int | None) -> None:
         settings = spec.settings
         evaluated = {
             (split, name): corpus for split in SPLITS for name, corpus in evaluated_corpora(spec, split).items()
         }
+        self._curation: list[dict[str, Any]] = []
         for name in dict.fromkeys([*settings.training_sources(), *(name for _, name in evaluated)]):
+            self._curation += _curation_of(name, spec)
             require_all_read(name, spec)
             _require_room(name, Corpus(spec.sources[name]), settings)
         for name in settings.training_sources():
@@ -65,21 +68,24 @@ class DataCheck:
     def batches_per_epoch(self, batch_size: int) -> int:
         return max(sum(map(len, self._batches.samples.values())) // batch_size, 1)
 
-    def report(self, embedding_rows: int, samples: int) -> dict[str, Any]:
-        """For a run that takes this many samples."""
+    def report(
+        self, embedding_rows: int, samples: int, weights: dict[str, float] | list[str] | None = None
+    ) -> dict[str, Any]:
+        """For a run that takes this many samples, by these weights of the same sources."""
         spec, corpora = self._spec, self._corpora
         if embedding_rows < self._fitting_rows:
             for name, corpus in corpora.items():
                 _check_ids(name, corpus, embedding_rows)
             self._fitting_rows = embedding_rows
-        rows = []
-        for name, taken in self._batches.positions(range(samples, samples)).items():
-            source, share = self._batches.samples[name], float(self._batches.mixture.shares[name])
+        rows, mixture = [], self._batches.mixed_by(weights or spec.settings.mixture)
+        for name, taken in mixture.taken(samples).items():
+            source, share = self._batches.samples[name], float(mixture.shares[name])
             rows.append(_row(spec, name, "train", source, taken) | {"share": share, "epochs": taken / len(source)})
         rows += self._evaluation_rows
         entries = {entry for name in corpora for entry in spec.sources[name].entries}
         return {
             "sources": rows,
+            "curation": self._curation,
             "token_bytes": sum(file.stat().st_size for entry in entries for file in Path(entry).iterdir()),
             "warnings": list(data_warnings(spec, rows)),
             "examples": {
@@ -117,6 +123,18 @@ def _row(spec: DataSpec, name: str, role: str, samples: Samples, taken: int) -> 
         "also_in_training": None,
         "nearly_in_training": None,
     }
+
+
+def _curation_of(name: str, spec: DataSpec) -> list[dict[str, Any]]:
+    rows: list[dict[str, Any]] = [{"source": name, **row} for row in counts_by_step(spec.sources[name].entries)]
+    for row in rows:
+        if row["documents_removed"] == row["documents_in"] > 0:
+            key = f"data.sources.{name}.filter" if row["step"] == "filter" else f"data.{row['step']}"
+            raise UserError(
+                f"{key}: it removes all {row['documents_in']:,} documents of {name}. `samerun inspect --removed` "
+                "shows why"
+            )
+    return rows
 
 
 def _require_room(name: str, corpus: Corpus, settings: Data) -> None:

@@ -1,10 +1,10 @@
-"""Which validation and test documents nearly occur in training: those that share long runs of tokens with it."""
+"""Which evaluated documents and items nearly occur in training: those that share long runs of tokens with it."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 import numpy as np
 
-from training.data.batches.corpus import Corpus
+from training.data.batches.corpus import Corpus, Span
 
 RUN_TOKENS = 16  # a power of two; about 12 words
 # Memory is bounded by these two: the runs that are looked for.
@@ -18,7 +18,15 @@ _MULTIPLIER = 0x9E3779B97F4A7C15
 
 def find_near_copies(corpora: list[Corpus], training: list[Corpus]) -> list[np.ndarray]:
     """For each corpus, which of its first documents have at least half of their runs in the training data."""
-    sought = [_sought_runs(corpus) for corpus in corpora]
+    return _mostly_in(training, [_numbered(map(_runs_of_document, _first_documents(each))) for each in corpora])
+
+
+def find_leaked(items: list[list[int]], training: list[Corpus]) -> np.ndarray:
+    """The same for texts that are given as ids."""
+    return _mostly_in(training, [_numbered(_run_hashes(np.array(ids, np.int64)) for ids in items)])[0]
+
+
+def _mostly_in(training: list[Corpus], sought: list[tuple[np.ndarray, np.ndarray]]) -> list[np.ndarray]:
     distinct = np.unique(np.concatenate([np.zeros(0, np.uint64), *(hashes for hashes, _ in sought)]))
     seen, may_be_sought = np.zeros(len(distinct), bool), np.zeros(1 << FILTER_BITS, bool)
     may_be_sought[distinct >> np.uint64(64 - FILTER_BITS)] = True
@@ -34,17 +42,23 @@ def find_near_copies(corpora: list[Corpus], training: list[Corpus]) -> list[np.n
     return copies
 
 
-def _sought_runs(corpus: Corpus) -> tuple[np.ndarray, np.ndarray]:
+def _first_documents(corpus: Corpus) -> Iterator[Span]:
+    return map(corpus.document, range(min(corpus.documents, MOST_DOCUMENTS)))
+
+
+def _runs_of_document(document: Span) -> np.ndarray:
+    shard, start, stop = document
+    stop = min(stop, start + READ_PER_DOCUMENT)
+    hashes = _run_hashes(shard.file.tokens.read(start, stop))
+    if shard.mask and len(hashes):  # all conversations may share a system prompt
+        return hashes[np.convolve(shard.mask.read(start, stop), np.ones(RUN_TOKENS, int), "valid") == RUN_TOKENS]
+    return hashes
+
+
+def _numbered(documents: Iterable[np.ndarray]) -> tuple[np.ndarray, np.ndarray]:
     """Hashes of runs from all over each document, and the number of the document that each is from."""
     chosen = [np.zeros(0, np.uint64)]
-    for number in range(min(corpus.documents, MOST_DOCUMENTS)):
-        shard, start, stop = corpus.document(number)
-        stop = min(stop, start + READ_PER_DOCUMENT)
-        hashes = _run_hashes(shard.file.tokens.read(start, stop))
-        if shard.mask and len(hashes):  # all conversations may share a system prompt
-            learned = np.convolve(shard.mask.read(start, stop), np.ones(RUN_TOKENS, int), "valid")
-            hashes = hashes[learned == RUN_TOKENS]
-        chosen.append(hashes[:: max(1, -(-len(hashes) // RUNS_PER_DOCUMENT))].copy())
+    chosen += [hashes[:: max(1, -(-len(hashes) // RUNS_PER_DOCUMENT))].copy() for hashes in documents]
     return np.concatenate(chosen), np.repeat(np.arange(len(chosen)), list(map(len, chosen)))
 
 
