@@ -57,7 +57,7 @@ def test_an_edit_is_not_adopted_silently_and_a_replay_tells_whether_it_matters(f
         lab.stale()
     assert lab.samerun("verify") == 0 and "give the same bits" in capsys.readouterr().out
     edit_source("training/engine/loop/schedule.py", ".shape](step - 1,", ".shape](step,")
-    assert lab.samerun("verify") == 1 and "first difference is at step 2" in capsys.readouterr().out
+    assert lab.samerun("verify") == 1 and "first difference is at step 1" in capsys.readouterr().out
 
 
 def test_keep_holds_for_each_run_of_a_sweep_until_retrain(finished_lab, edit_source):

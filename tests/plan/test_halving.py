@@ -239,9 +239,20 @@ def test_what_cannot_work_is_refused_by_key(study, changes, message):
 def test_a_step_that_has_passed_unevaluated_is_refused(study):
     lab = study({"sweep": RATES["sweep"]})
     work(lab, jobs=1)
-    lab.set(RATES)
+    lab.set(RATES | {"checkpoint.restore_hours": 0})
     with pytest.raises(UserError, match=r"halving.at_steps: run lr=0.1 has passed step 3 without this evaluation"):
         work(lab)
+
+
+@pytest.mark.slow
+def test_a_step_that_has_passed_unevaluated_is_replayed_within_the_budget(finished_lab):
+    lab = finished_lab
+    lab.set({"runs": {"main": {}, "slow": {"optimizer.lr": 1e-5}}, "halving": {"at_steps": [3]}})
+    lab.run_to_results()
+    assert [(lab.manifest(run)["state"], lab.manifest(run)["step"]) for run in ("main", "slow")] == [
+        ("finished", 12),
+        ("halved", 3),
+    ]
 
 
 def test_a_halving_that_stops_nothing_gets_a_warning(study):

@@ -45,6 +45,9 @@ def editor_schema() -> dict[str, Any]:
     _also_allow(sections["Evaluation"]["properties"]["tasks"], {"type": "array", "items": {"type": "string"}})
     for key in ("mixture", "validation", "test"):
         _also_allow(sections["Data"]["properties"][key], {"type": ["string", "null"]})
+    _also_allow(sections["Data"]["properties"]["dedup"], {"enum": ["exact", "near", True, False]})
+    _also_allow(sections["Data"]["properties"]["decontaminate"], {"type": "boolean"})
+    _also_allow(sections["Source"]["properties"]["filter"], {"type": ["string", "object", "null"]})
     _also_allow(top["name"], {"type": "number"})
     _also_allow(sections["Data"]["properties"]["sources"]["patternProperties"][NAME_PATTERN], {"type": "null"})
     for section in (schema, *sections.values()):

@@ -11,7 +11,13 @@ from training.launch import jobs
 pytestmark = pytest.mark.slow
 
 AUDITED = {"audit.every_steps": 5, "checkpoint": {"every_steps": 2, "keep_last": 1}, "evaluation.every_steps": 4}
-EXPERTS = {"num_local_experts": 4, "num_experts_per_tok": 2, "num_key_value_heads": 2, "attention_dropout": 0.1}
+EXPERTS = {
+    "intermediate_size": 32,
+    "num_local_experts": 4,
+    "num_experts_per_tok": 2,
+    "num_key_value_heads": 2,
+    "attention_dropout": 0.1,
+}
 # The engine takes the path of large models, on which FSDP reduces the gradients.
 AS_IF_LARGE = "from training.engine import sharding\nsharding.SMALL_ON_CPU = 0\n"
 
