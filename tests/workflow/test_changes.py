@@ -91,8 +91,9 @@ def test_each_change_reruns_what_it_makes_stale(new_lab):
 
     write_documents(lab.folder / "held.jsonl", 20, seed=3)
     lab.set({"evaluation.every_steps": 4})
-    assert computed(lab) == {"hash", "tokenize", "check", "evaluate", *RESULTS}
-    assert {row["step"] for row in lab.table("evaluations.csv")} == {"8", "12"}  # the steps still kept
+    assert computed(lab) == {"hash", "tokenize", "check", "train", "evaluate", *RESULTS}
+    assert {row["step"] for row in lab.table("evaluations.csv")} == {"4", "8", "12"}  # 4 is replayed
+    assert "a replay of steps 1 to 4" in lab.output and lab.outcome() == first
 
     lab.set({"evaluation.every_steps": None})
     assert computed(lab, "--config", "optimizer={lr: 2e-2}") == TRAINING
