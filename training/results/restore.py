@@ -102,7 +102,10 @@ def _lost_items(run: Inventory, *, thorough: bool) -> Path | None:
         return None
     file = run.final.result(items_key(key))
     is_there = read_checked_json(file) is not None if thorough else file.exists() and file.stat().st_size
-    return None if is_there or not (spec.results / "runs" / spec.name / ITEMS).exists() else file
+    if is_there or not (spec.results / "runs" / spec.name / ITEMS).exists():
+        return None
+    # The table may come from an evaluation with other sources, and then this file need never have been written.
+    return None if set(run.final.results.glob(f"{items_key('*')}.json")) - {file} else file
 
 
 def _items(run: Inventory, folder: Path, manifest: dict[str, Any], file: Path) -> Iterator[Repair]:
