@@ -7,10 +7,10 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from analysis import study, summary
+from analysis.paired import CONFIDENCE, margin_of_error
 from analysis.results import Experiment, Run
 from analysis.text import counted, decimal, is_number, listed, short_setting
 
-CONFIDENCE = 0.95
 # A longer run nearly always wins, so that the longest one does is no reason to widen a grid.
 LENGTHS = ("train.steps", "train.epochs", "train.tokens", "train.tokens_per_parameter", "train.flops")
 NOTABLY_MORE_FLOPS = 1.1
@@ -39,15 +39,14 @@ class Candidate:
     def interval(self) -> tuple[float, float] | None:
         if len(self.losses) < 2:
             return None
-        reach = _t_value(len(self.losses) - 1) * self.error
+        reach = margin_of_error([(self.error**2, len(self.losses) - 1)])
         return self.mean - reach, self.mean + reach
 
     def is_clearly_better_than(self, other: "Candidate") -> bool:
         """Welch's test, which allows one setting to be noisier than the other."""
-        if not (error := math.hypot(self.error, other.error)):
-            return self.lead_over(other) > 0
-        freedom = error**4 / sum(each.error**4 / (len(each.losses) - 1) for each in (self, other))
-        return self.lead_over(other) > _t_value(freedom) * error
+        return self.lead_over(other) > margin_of_error(
+            [(each.error**2, len(each.losses) - 1) for each in (self, other)]
+        )
 
     def lead_over(self, other: "Candidate") -> float:
         return self.sign * (other.mean - self.mean)
@@ -211,9 +210,3 @@ def _left_out(settings: dict[str, list[Run]], ranked: list[Candidate], losses: d
     runs = [run for group in settings.values() for run in group]
     if missing := [run for run in runs if run.name not in losses and not run.is_broken and run.state != "halved"]:
         yield f"This may change: there is no final loss for {counted(len(missing), 'run')} ({study.names(missing)})."
-
-
-def _t_value(freedom: float) -> float:
-    from scipy.special import stdtrit  # late: a run without seeds should not wait for SciPy
-
-    return float(stdtrit(freedom, (1 + CONFIDENCE) / 2))

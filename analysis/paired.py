@@ -104,7 +104,8 @@ def _difference(key: Any, tables: list[pd.DataFrame], seeds_of_a: int) -> Iterat
         without = (amounts.sum(axis=1)[:, None] - amounts) / (weights.sum(axis=1)[:, None] - weights)
         variances = [((count - 1) * b_minus_a(without).var(), count - 1)]
         variances += [(side.var(ddof=1) / len(side), len(side) - 1) for side in sides if covers_seeds]
-        low, high = difference - _reach(variances), difference + _reach(variances)
+        reach = margin_of_error(variances)
+        low, high = difference - reach, difference + reach
     pull, texts = b_minus_a(amounts / weights) * weights.mean(axis=0), tables[-1].groupby("item").text.first()
     moved = [
         Moved(float(pull[at] / weights[:, at].mean()), texts[common[at]])
@@ -114,7 +115,7 @@ def _difference(key: Any, tables: list[pd.DataFrame], seeds_of_a: int) -> Iterat
     yield Difference(key[0], key[1], difference, low, high, count, covers_seeds, moved)
 
 
-def _reach(variances: list[tuple[float, int]]) -> float:
+def margin_of_error(variances: list[tuple[float, int]]) -> float:
     """Half the interval for a sum of variances, each with its degrees of freedom (Welch and Satterthwaite)."""
     from scipy.special import stdtrit  # late: a single run's report should not wait for SciPy
 

@@ -3,6 +3,7 @@
 import os
 import shutil
 import time
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -147,3 +148,12 @@ def _submitted(submission: dict[str, Any]) -> list[str | None]:
 def setup_of(checkpoint: Checkpoint) -> dict[str, Any]:
     """The hardware, packages and backends that it was trained with; empty if that is lost."""
     return attempt.note("setup") if (attempt := Attempt.that_wrote(checkpoint)) else {}
+
+
+def findings_in(attempts: Iterable[Attempt], note: str, key: str) -> list[dict[str, Any]]:
+    """What the attempts list under this key of a note, each with the id of its job."""
+    return [
+        found | {"job_id": attempt.note("start").get("job_id")}
+        for attempt in attempts
+        for found in attempt.note(note).get(key, [])
+    ]

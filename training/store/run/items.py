@@ -34,7 +34,8 @@ def item_rows(run: Inventory) -> list[dict[str, Any]]:
     key, step = run.spec.evaluation_keys["validation"], max(steps)
     found, wanted = dict(run.result(step, items_key(key)) or {}), run.spec.validations.get(key, {})
     for other, covered in run.other_validations.items():
-        same = {name for name, _ in wanted.items() & covered.items()}
+        if other == key or not (same := {name for name, _ in wanted.items() & covered.items()}):
+            continue
         found = {
             name: rows for name, rows in (run.result(step, items_key(other)) or {}).items() if name in same
         } | found

@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from typing import Any
 
-from training.store.attempts import Attempt
+from training.store.attempts import Attempt, findings_in
 
 PASSED, FAILED = "audits", "failed-audit"
 
@@ -14,11 +14,7 @@ def passed_by(attempt: Attempt, last_step: int) -> list[dict[str, Any]]:
 
 
 def faults_in(attempts: Iterable[Attempt]) -> list[dict[str, Any]]:
-    return [
-        fault | {"job_id": attempt.note("start").get("job_id")}
-        for attempt in attempts
-        for fault in attempt.note(FAILED).get("faults", [])
-    ]
+    return findings_in(attempts, FAILED, "faults")
 
 
 def news(attempts: Iterable[Attempt]) -> list[str]:

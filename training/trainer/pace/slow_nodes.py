@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from statistics import median
 from typing import Any, NamedTuple
 
-from training.store.attempts import Attempt
+from training.store.attempts import Attempt, findings_in
 
 NOTE = "pace"
 # A node is slow if it takes this many times as long as the usual one, in nearly every step of a stretch.
@@ -40,11 +40,7 @@ def _per_token(timing: Timing) -> float:
 
 
 def slow_nodes_in(attempts: Iterable[Attempt]) -> list[dict[str, Any]]:
-    return [
-        found | {"job_id": attempt.note("start").get("job_id")}
-        for attempt in attempts
-        for found in attempt.note(NOTE).get("slow_nodes", [])
-    ]
+    return findings_in(attempts, NOTE, "slow_nodes")
 
 
 def news(attempts: Iterable[Attempt]) -> list[str]:
