@@ -26,6 +26,7 @@ bench: $(VENV)/.dev $(VENV)/peers
 	python -m benchmarks.speed peers --peers $(VENV)/peers/bin/python
 	python -m benchmarks.speed exact
 	python -m benchmarks.speed cores
+	python -m benchmarks.grpo
 	python -m benchmarks.overheads
 	python -m benchmarks.memory
 	python -m benchmarks.planning

@@ -113,6 +113,7 @@ def saving() -> None:
         for step in range(1, steps + 1):
             began = time.perf_counter()
             batch, flag = trainer.feed.take(step), trainer.flag()
+            assert batch
             entered = time.perf_counter()
             result = trainer.engine.step(step, batch.micro_batches, batch.terms, 1e-3, flag.__int__)
             left = time.perf_counter()
@@ -144,7 +145,7 @@ def checking() -> None:
         engine, steps, digests = trainer.engine, [], []
         digest = WeightsDigest(engine.module, engine.device)
         for step in range(1, 2 * ROUNDS + 2):
-            batch, began = trainer.feed.take(step), time.perf_counter()
+            batch, began = trainer.feed.read(step), time.perf_counter()
             with trainer.watching(step, batch) as before_update:
                 engine.step(step, batch.micro_batches, batch.terms, 1e-3, before_update=before_update)
             steps.append(time.perf_counter() - began)

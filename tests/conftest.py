@@ -115,6 +115,14 @@ def on_sound_devices(copied_lab):
 
 
 @pytest.fixture
+def rewarded_lab(copied_lab):
+    """A finished GRPO run on one rank."""
+    from tests.support.prompts import GRPO, with_prompts
+
+    return copied_lab("rewarded lab", GRPO, lambda lab: with_prompts(lab).run_to_results())
+
+
+@pytest.fixture
 def faults(tmp_path, monkeypatch):
     from tests.support.faults import Faults
 

@@ -20,7 +20,7 @@ WAYS = {
 }
 LOAD = """
 import sys
-from training.model.user_code import load_definition
+from training.settings.user_code import load_definition
 for reference in sys.argv[1:]:
     value = load_definition(reference, "")
     print(value() if callable(value) else value)

@@ -8,6 +8,7 @@ import pytest
 from tests.store.migrations.release import LATEST, unpack_release, use_files_of
 from tests.support.faults import started, stepping
 from tests.support.lab import wait_until
+from tests.support.prompts import GRPO, all_of, with_prompts
 from tests.support.studies import COOLDOWNS, steps_executed, trained_alone
 from training.launch.jobs import is_alive
 from training.launch.side_jobs import host_bytes
@@ -182,3 +183,18 @@ def test_a_failed_node_repeats_exactly_the_steps_since_the_last_checkpoint(clust
     before, after = lab.manifest()["allocations"]
     assert (after["first_step"], saved % 10) == (saved + 1, 0) and saved < before["last_step"] < saved + 10
     assert lab.outcome() == undisturbed(200)
+
+
+def test_grpo_is_preempted_while_it_samples(cluster, new_lab, rewarded_lab):
+    lab = with_prompts(new_lab(GRPO | TWO_NODES))
+    (lab.folder / "hold").touch()
+    call = cluster.snakemake(lab)
+    job = started(lab).job
+    wait_until((lab.folder / "reached").exists, "the sixth step")
+    cluster.preempt()
+    wait_until(lambda: job.attempts()[0].note("ending"), "the job to end")
+    (lab.folder / "hold").unlink()
+    lab.finish(call)
+    assert all_of(lab) == all_of(rewarded_lab)
+    spans = [(each["reason"], each["first_step"], each["last_step"]) for each in lab.manifest()["allocations"]]
+    assert spans == [("preempted", 1, 5), ("finished", 6, 8)]

@@ -13,8 +13,8 @@ from tests.support.lab import REPOSITORY, edit, sentences
 from training.engine.loop.feed import Feed
 from training.errors import UserError
 from training.launch.stages.export import write_export
-from training.model.user_code import load_definition
 from training.plan.trunks import Legs
+from training.settings.user_code import load_definition
 
 OWN_CODE = {
     "model": {"architecture": "my/net.py:Net", "settings": {"width": 8, "depth": 2}},

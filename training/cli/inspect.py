@@ -1,12 +1,14 @@
 """`samerun inspect`: a step's batch as text, or the batch that made a run roll back."""
 
+import json
 import math
 from argparse import Namespace
 from collections import Counter, defaultdict
+from itertools import takewhile
 from pathlib import Path
 
 from training.cli.common import chosen_specs, open_planner, print_table
-from training.data.batch_text import render_batch, render_rows
+from training.data.batch_text import PAIR, render_batch, render_rows
 from training.data.batches.sizes import batch_size_at
 from training.data.curation.selection import EXAMPLES_PER_REASON, accounts
 from training.engine.loop.feed import Feed
@@ -16,8 +18,12 @@ from training.plan.actions import Undecided
 from training.plan.document_places import DocumentPlaces
 from training.plan.inputs import Inputs
 from training.plan.plan import Planner
+from training.store.checkpoints import ANSWERS
 from training.store.files import read_checked_json
+from training.store.run.inventory import Inventory
+from training.store.run.items import on_one_line
 from training.store.run.spec import RunSpec
+from training.store.run.tables import step_rows
 from training.trainer.rollback import account
 
 
@@ -56,6 +62,8 @@ def _show_step(planner: Planner, spec: RunSpec, step: int | None, *, with_docume
     step = trajectory.start + 1 if step is None else step
     if not trajectory.start < step <= trajectory.steps:
         raise UserError(f"--step: run {spec.name} has steps {trajectory.start + 1} to {trajectory.steps}")
+    if spec.engine.sample.is_sampled and not with_documents and _show_answers(spec, step):
+        return
     batch = Feed(spec).read(step)
     number, unit = batch_number(trajectory, step), spec.engine.sample.unit_in_words
     print(f"Run {spec.name}, step {step} (batch {number}): {batch.terms:,} {unit}\n")
@@ -63,6 +71,26 @@ def _show_step(planner: Planner, spec: RunSpec, step: int | None, *, with_docume
         _show_rows(planner, spec, step, None)
     else:
         print(render_batch(batch.micro_batches[0], Path(spec.data.tokenizer)))
+
+
+def _show_answers(spec: RunSpec, step: int) -> bool:
+    """Whether the step has been trained, and so has any."""
+    rows = [*takewhile(lambda row: int(row["step"]) == step, step_rows(Inventory(spec), ANSWERS, step - 1))]
+    print(f"Run {spec.name}, step {step}: {f'{len(rows)} answers' if rows else 'not trained yet, so only its prompts'}")
+    for row in rows:
+        if row["prompt"]:
+            print(f"\n=== prompt {row['group']} ===\n{_printable(json.loads(row['prompt']))}")
+        figures = {"reward": float(row["reward"]) if row["reward"] else None} | json.loads(row["rewards"])
+        facts = [f"{name} {'none' if value is None else f'{value:.4g}'}" for name, value in figures.items()]
+        facts += [f"advantage {float(row['advantage']):+.3g}", f"{row['tokens']} tokens"]
+        facts += ["cut off"] * int(row["cut_off"])
+        print(f"--- {', '.join(facts)} ---\n{_printable(json.loads(row['answer']))}")
+    return bool(rows)
+
+
+def _printable(text: str) -> str:
+    """A model may write control characters, which a terminal would obey."""
+    return "\n".join(map(on_one_line, text.split("\n")))
 
 
 def _show_rollback(planner: Planner, spec: RunSpec, number: int, step: int | None) -> None:
@@ -100,6 +128,8 @@ def _show_rows(planner: Planner, spec: RunSpec, step: int, losses: list[float] |
         counts, texts = zip(*render_rows(batches[row], Path(spec.data.tokenizer)), strict=True)
         loss = f"loss {losses[row]:.4f}, " if losses else ""
         heading = f"--- row {row + 1}: {loss}{sum(counts)} supervised tokens ---"
+        if batches[row].is_paired:
+            texts = tuple(f"{which}: {text}" for which, text in zip(PAIR, texts, strict=True))
         print(heading, *places.of(rows[row]), *texts, "", sep="\n", flush=True)
 
 

@@ -60,6 +60,7 @@ def resolve_backends(
     loss = {"flash": _missing_flash(hardware), "chunked": None}
     cpu_kernels = "onednn" if "onednn" in hardware.libraries else "standard"
     compiles = not (spec.model.quantization or (spec.peft and spec.peft.method == "llama_adapter"))
+    compiles &= not spec.sample.is_sampled  # its prompts are shared instead, which gives each pass another shape
     return Backends(
         precision=precision,
         attention=choose("attention", "model.attention", spec.model.attention, attention),

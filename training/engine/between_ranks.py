@@ -1,8 +1,12 @@
 """Python objects between ranks. All ranks of the group must call."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch.distributed as dist
+
+# Collects a value from every rank. None means that the work is to be given up, because a signal has come.
+Gather = Callable[[Any], list[Any] | None]
 
 
 def from_all_ranks(value: Any, group: Any = None) -> list[Any]:

@@ -29,7 +29,7 @@ from training.engine.rounds import Rounds
 from training.engine.sharding import Sharding
 from training.engine.teacher import ShardedTeacher
 from training.engine.transforms import compiled_loss_kernel, transform_block
-from training.model.attention import stock_implementation, use_mask_free_attention
+from training.model.attention import stock_attention, stock_implementation, use_mask_free_attention
 from training.model.build import build_model, build_skeleton, derive_seed, embedding_rows
 from training.model.checks import check_model
 from training.model.config import is_user_model
@@ -37,8 +37,9 @@ from training.model.fp8 import use_fp8
 from training.model.inputs import idle_inputs, to_device
 from training.model.loss_kernels import Kernel, flash_kernel, log_softmax_kernel, softmax_kernel
 from training.model.mup import rate_factors
-from training.model.objectives import build_objective
+from training.model.objectives import build_objective, over_the_step
 from training.model.precision import COMPUTE_DTYPE
+from training.model.predictions import Predictions
 from training.model.structure import blocks_of, count_parameters, saved_weights, trainable
 from training.model.with_loss import ModelWithLoss
 from training.settings.resolved import Backends, EngineSpec
@@ -90,7 +91,7 @@ class Engine:
         self._root = ModelWithLoss(self.module, objective, _loss_kernel(backends, device))
         self._sharding = Sharding(self._root, spec, COMPUTE_DTYPE[backends.precision], device)
         self._reduction = build_reduction(self._sharding, spec, backends)
-        self._rounds = Rounds(spec, backends, self._reduction.team)
+        self._rounds = Rounds(spec, backends, self._reduction.team, self.module)
         with self._uncompiled():
             self._root.fuse_head(device)
         self._sharding.release_weights()
@@ -146,8 +147,8 @@ class Engine:
             self._optimizer.scale_gradients(1 / scale)
         if before_update:
             before_update()
-        totals, norm, agreed = self._agree(sums, flag())  # asked late, so that a signal during this step counts
-        parts = {name: total / terms for name, total in zip(self._root.names, totals, strict=True)}
+        values, norm, agreed = self._agree(sums, flag())  # asked late, so that a signal during this step counts
+        parts = {name: over_the_step(name, own, terms) for name, own in zip(self._root.names, values, strict=True)}
         loss = parts.pop("loss")
 
         finite = math.isfinite(loss) and math.isfinite(norm)
@@ -192,6 +193,17 @@ class Engine:
         with self._evaluating():
             return self._root.row_log_probs(inputs)
 
+    def log_probs(self, batch: MicroBatch | None, temperature: float) -> np.ndarray:
+        """Of each target, computed as a step would."""
+        inputs = self._rounds.inputs(batch, self.device)
+        with self._evaluating():
+            return Predictions(self._root.head(inputs), inputs).log_probs(temperature).cpu().numpy()
+
+    def run_with_whole_weights(self, work: Callable[[Any], Any]) -> Any:
+        """`work` is given the model, and may call it more often on one rank than on another."""
+        with self._evaluating(), self._sharding.whole_weights(), stock_attention(self.module.config):
+            return self._root(lambda: work(self.module))
+
     def run_in_eval_mode(self, seed: int, work: Callable[[], Any]) -> Any:
         """Does some work with `module`, which can be called meanwhile, in eval mode and without gradients."""
         _seed_device(self.device, seed)
@@ -219,6 +231,16 @@ class Engine:
                 fill_initial_weights(self.module, self.spec, self.backends.precision, self.device, self._scratch)
             yield
 
+    def copy_of_shards(self) -> list[Tensor]:
+        """This rank's part of the weights, for `with_shards`."""
+        return [local(tensor).detach().clone() for tensor in saved_weights(self.module).values()]
+
+    @contextmanager
+    def with_shards(self, shards: list[Tensor]) -> Iterator[None]:
+        with self._weights_set_aside() as weights:
+            torch._foreach_copy_(weights, shards)
+            yield
+
     def optimizer_state(self) -> dict[str, Tensor]:
         return self._optimizer.state() | (self._scaler.state() if self._scaler else {})
 
@@ -243,11 +265,12 @@ class Engine:
     @contextmanager
     def _weights_set_aside(self) -> Iterator[list[Tensor]]:
         """Yields this rank's shards, to be overwritten. The copy takes the room that gradients have in a step."""
-        weights = [local(tensor) for tensor in saved_weights(self.module).values()]
-        copies = [weight.clone() for weight in weights]
-        yield weights
-        for weight, copy in zip(weights, copies, strict=True):
-            weight.copy_(copy)
+        weights = [local(tensor).detach() for tensor in saved_weights(self.module).values()]
+        copies = self.copy_of_shards()
+        try:
+            yield weights
+        finally:  # what has failed meanwhile may be followed by a save
+            torch._foreach_copy_(weights, copies)
 
     def _accumulate_gradients(
         self, step: int, deal: Deal, batches: list[MicroBatch], factor: float, rank: int | None = None
@@ -257,7 +280,7 @@ class Engine:
         if len(batches) != (expected := len(shares) - shares.count(None)):
             raise ValueError(f"expected {expected} micro-batches, got {len(batches)}")
         all_sums = torch.zeros(deal.shares, len(self._root.names), dtype=torch.float64, device=self.device)
-        self._root.train(not self.spec.sample.has_reference)  # dropout would set a score apart from it by chance alone
+        self._root.train(self.spec.sample.has_dropout)
         for turn, share in enumerate(shares):
             self._reduction.begin_round(deal, turn)
             batch = None if share is None else self._with_reference(batches[turn])
@@ -274,8 +297,8 @@ class Engine:
             self._teacher.release_weights()
         return all_sums
 
-    def _agree(self, sums: Tensor, flag: int) -> tuple[list[float], float, int]:
-        """The totals, gradient norm and largest flag of all ranks. This is a step's one wait for the device."""
+    def _agree(self, sums: Tensor, flag: int) -> tuple[list[list[float]], float, int]:
+        """Each sum of each share, the gradient norm and the largest flag. This is a step's one wait for the device."""
         norm = (order_free_norm if self.spec.exact else plain_norm)(self._optimizer.gradients(), self._sharding.group)
         flags = sums.new_zeros(self._ranks)
         flags[self._rank].fill_(flag)
@@ -283,7 +306,7 @@ class Engine:
         dist.all_reduce(shared)  # each place is filled by one rank, so nothing is rounded
         *values, grad_norm = torch.cat([shared, norm[None]]).tolist()
         size, columns = sums.numel(), sums.shape[1]
-        return [sum(values[column:size:columns]) for column in range(columns)], grad_norm, int(max(values[size:]))
+        return [values[column:size:columns] for column in range(columns)], grad_norm, int(max(values[size:]))
 
     def _with_reference(self, batch: MicroBatch) -> MicroBatch:
         return self.references.attach(batch) if self.references else batch

@@ -3,6 +3,8 @@
 A share is a micro-batch or, with context parallelism, a slice of its rows' tokens.
 """
 
+from typing import Any
+
 import torch
 import torch.distributed as dist
 
@@ -12,15 +14,23 @@ from training.engine.backends import warn_once
 from training.engine.reduction.order import Deal
 from training.engine.transforms import compiled_length
 from training.errors import UserError
+from training.model.attention import is_mask_free
+from training.model.checks import can_isolate_documents
 from training.model.fp8 import fp8_length
-from training.model.inputs import Inputs, idle_inputs, to_device
+from training.model.inputs import Inputs, idle_inputs, to_device, with_shared_prompts
 from training.settings.resolved import Backends, EngineSpec
 
 
 class Rounds:
-    def __init__(self, spec: EngineSpec, backends: Backends, team: int) -> None:
+    def __init__(self, spec: EngineSpec, backends: Backends, team: int, model: Any) -> None:
         self._spec, self._backends, self._slices = spec, backends, spec.train.context_parallel
         self._ranks, self._team = dist.get_world_size(), team
+        self._shares_prompts = (
+            spec.sample.is_sampled
+            and not backends.compile
+            and is_mask_free(model.config)
+            and can_isolate_documents(spec)
+        )
         self._check()
         self._split_over = dist.new_subgroups(self._slices)[0] if self._slices > 1 else None
 
@@ -37,6 +47,8 @@ class Rounds:
 
     def inputs(self, batch: MicroBatch | None, device: torch.device) -> Inputs:
         """The micro-batch, or this rank's slice of it. Without one it idles, but joins the others' collectives."""
+        if batch is not None and self._shares_prompts:
+            return with_shared_prompts(batch, device)
         if batch is not None:
             return to_device(batch, device, self._padded_length(*batch.input_ids.shape), self._split_over)
         rows, length = self._backends.micro_batch_size * self._spec.sample.rows, self._spec.sequence_length

@@ -1,6 +1,7 @@
 """Applies FSDP2 to a model, and tells it what to communicate in each round of gradient accumulation."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -48,6 +49,8 @@ class Sharding:
         if spec.exact and self.replicas:
             mesh = mesh["shard"]  # or FSDP would add the replicas' gradients, in an order of its own
         self.units: list[Any] = [*independent_blocks(root), root]
+        # The backward pass starts with the root and the last block, so they need not be gathered twice.
+        self._resharded = [] if self.keeps_weights else self.units[:-2]
         reduce_dtype = None if self.keeps_gradients else torch.float32
         policy = MixedPrecisionPolicy(compute_dtype, reduce_dtype=reduce_dtype, cast_forward_inputs=False)
         replicated = {p for p in root.parameters() if not p.requires_grad} if spec.model.quantization else None
@@ -57,8 +60,7 @@ class Sharding:
 
         for unit in self.units:
             materialize(unit, placeholder)
-            # The backward pass starts with the root and the last block, so they need not be gathered twice.
-            reshard = not self.keeps_weights and unit not in self.units[-2:]
+            reshard = unit in self._resharded
             fully_shard(unit, mesh=mesh, mp_policy=policy, reshard_after_forward=reshard, ignored_params=replicated)
             if mesh.size() > 1:  # the loss is already divided by the tokens of the whole global batch
                 unit.set_gradient_divide_factor(1.0)
@@ -72,6 +74,17 @@ class Sharding:
             unit.set_requires_all_reduce(is_last, recurse=False)
             stays_gathered = self.keeps_weights or unit is self.units[-1]
             unit.set_reshard_after_backward(is_last or not stays_gathered, recurse=False)
+
+    @contextmanager
+    def whole_weights(self) -> Iterator[None]:
+        """Gathers them once. Meanwhile each rank can call the model as often as it likes."""
+        for unit in self._resharded:
+            unit.set_reshard_after_forward(False, recurse=False)
+        for unit in self.units:
+            unit.unshard()
+        yield
+        for unit in self._resharded:
+            unit.set_reshard_after_forward(True, recurse=False)
 
     def release_weights(self) -> None:
         """Where no backward pass has done it."""

@@ -8,6 +8,8 @@ builds a mask only where there is no such kernel.
 """
 
 import inspect
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
@@ -20,6 +22,7 @@ from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
 from training.model.config import model_class
 from training.model.inputs import Documents
+from training.model.shared_prompts import sharing_prompts
 from training.model.split_attention import splittable
 
 # transformers treats any name that contains "flash" as one of its own.
@@ -68,6 +71,18 @@ def use_mask_free_attention(config: Any, backend: str, sequence_length: int) -> 
 
 def is_mask_free(config: Any) -> bool:
     return config._attn_implementation in MASK_FREE_NAMES.values()
+
+
+@contextmanager
+def stock_attention(config: Any) -> Iterator[None]:
+    """Meanwhile the model can be called like any transformers model, with a mask and a cache."""
+    own = config._attn_implementation
+    if is_mask_free(config):
+        config._attn_implementation = "sdpa" if "sdpa" in supported_backends(config) else "eager"
+    try:
+        yield
+    finally:
+        config._attn_implementation = own
 
 
 def has_plain_layers(config: Any) -> bool:
@@ -196,7 +211,7 @@ def _token_major(tensor: Tensor) -> Tensor:
     return tensor.transpose(1, 2).flatten(0, 1)
 
 
-AttentionInterface.register(MASK_FREE_NAMES["sdpa"], splittable(_sdpa))
-AttentionInterface.register(MASK_FREE_NAMES["cudnn"], splittable(_cudnn))
-AttentionInterface.register(MASK_FREE_NAMES["flash"], splittable(partial(_flash, "flash")))
-AttentionInterface.register(MASK_FREE_NAMES["flash3"], splittable(partial(_flash, "flash3")))
+for _backend, _attend in {"sdpa": _sdpa, "cudnn": _cudnn}.items():
+    AttentionInterface.register(MASK_FREE_NAMES[_backend], sharing_prompts(splittable(_attend)))
+for _backend in ("flash", "flash3"):
+    AttentionInterface.register(MASK_FREE_NAMES[_backend], sharing_prompts(splittable(partial(_flash, _backend))))

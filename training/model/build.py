@@ -23,8 +23,8 @@ from training.model.mup import rescale_initial_weights
 from training.model.new_tokens import add_shifts
 from training.model.precision import COMPUTE_DTYPE, cast, stored_dtype
 from training.model.structure import blocks_of, trainable
-from training.model.user_code import load_definition
 from training.settings.resolved import EngineSpec
+from training.settings.user_code import load_definition
 from training.store.model_files import weight_files
 
 CPU = torch.device("cpu")

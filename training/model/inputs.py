@@ -7,7 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from training.data.batches.samples import NO_LOSS, MicroBatch
+from training.data.batches.samples import NO_LOSS, MicroBatch, Sampled
+from training.model.shared_prompts import Layout, lay_out
 
 
 @dataclass(frozen=True)
@@ -35,6 +36,9 @@ class Inputs:
     reference: Tensor | None = None
     split_over: Any = None
     """With context parallelism, the process group whose ranks each hold a slice of these rows."""
+    sampled: Sampled | None = None
+    layout: Layout | None = None
+    """Where rows with the same prompt have been joined into one."""
 
     @property
     def terms(self) -> int:
@@ -67,6 +71,19 @@ def to_device(batch: MicroBatch, device: torch.device, length: int | None = None
         pairs=rows // 2 if batch.is_paired else 0,
         reference=None if batch.reference is None else _send(batch.reference, device),
         split_over=split_over,
+        sampled=_send_sampled(batch, device),
+    )
+
+
+def with_shared_prompts(batch: MicroBatch, device: torch.device) -> Inputs:
+    layout, is_learned = lay_out(batch), batch.targets != NO_LOSS
+    return Inputs(
+        input_ids=_send(batch.input_ids.ravel()[layout.origins][None], device),
+        targets=_send(batch.targets[is_learned], device),
+        supervised=_send(layout.places[is_learned], device),
+        position_ids=_send(layout.origins[None] % batch.input_ids.shape[1], device),
+        sampled=_send_sampled(batch, device),
+        layout=Layout(*(_send(indices, device) for indices in layout)),
     )
 
 
@@ -83,6 +100,10 @@ def _find_documents(positions: np.ndarray, device: torch.device) -> Documents:
     documents = Documents(np.diff(boundaries).tolist(), _send(boundaries, device), _send(numbers, device))
     torch._dynamo.maybe_mark_dynamic(documents.boundaries, 0)  # one graph serves any number of documents
     return documents
+
+
+def _send_sampled(batch: MicroBatch, device: torch.device) -> Sampled | None:
+    return batch.sampled and Sampled(*(_send(values, device) for values in batch.sampled))
 
 
 def _send(array: np.ndarray, device: torch.device) -> Tensor:

@@ -12,14 +12,18 @@ from typing import Any
 import torch
 from torch import nn
 
+from training.data.batches.samples import Sampled
 from training.errors import UserError
 from training.model.inputs import Inputs
 from training.model.predictions import Chunk, Head, Predictions, Values, token_losses
-from training.model.user_code import load_definition
 from training.settings.resolved import EngineSpec
+from training.settings.user_code import load_definition
 from training.store.checkpoints import COLUMNS, DIGEST, METRICS
 
-RESERVED_NAMES = {*COLUMNS[METRICS], DIGEST, "tokens", "pairs", "bits_per_byte", "rollback", "run"} - {"loss"}
+LARGEST_GAP = "largest_logprob_gap"  # between the sampler and the trainer
+RESERVED_NAMES = {*COLUMNS[METRICS], DIGEST, LARGEST_GAP, "tokens", "pairs", "bits_per_byte", "rollback", "run"} - {
+    "loss"
+}
 
 
 def cross_entropy(predictions: Predictions, z_loss: float) -> Values:
@@ -46,6 +50,22 @@ def distill(predictions: Predictions, temperature: float, weight: float) -> Valu
     sums = {name: values.sum() for name, values in predictions.per_token(compare).items()}
     # The square keeps the size of the gradient at any temperature.
     return {"loss": (1 - weight) * sums["cross_entropy"] + weight * temperature**2 * sums["kl"]} | sums
+
+
+def grpo(predictions: Predictions, temperature: float, beta: float) -> Values:
+    """Each batch is trained on once, by the weights that have sampled it, so there is no ratio to clip."""
+    log_probs, (advantages, as_sampled, reference) = predictions.log_probs(temperature), predictions.sampled
+    ratio = (log_probs - log_probs.detach()).exp()  # 1, with the gradient of the log-probability
+    values = {"loss": -(advantages * ratio).sum(), LARGEST_GAP: (log_probs - as_sampled).abs().max()}
+    if not beta:
+        return values
+    kl = (ratio * ((reference - log_probs).exp() - (reference - log_probs) - 1)).sum()
+    return values | {"loss": values["loss"] + beta * kl, "kl": kl}
+
+
+def over_the_step(name: str, values: list[float], terms: int) -> float:
+    """From an objective's value for each micro-batch."""
+    return max(values) if name == LARGEST_GAP else sum(values) / terms
 
 
 @dataclass(frozen=True)
@@ -92,6 +112,7 @@ def _function(spec: EngineSpec) -> Callable[[Predictions], Values]:
         "cross_entropy": partial(cross_entropy, z_loss=settings.z_loss),
         "dpo": partial(dpo, beta=settings.beta),
         "distill": partial(distill, temperature=settings.temperature, weight=settings.weight),
+        "grpo": partial(grpo, temperature=settings.temperature, beta=settings.beta),
     }
     if settings.name in built_in:
         return built_in[settings.name]
@@ -111,7 +132,8 @@ def _try(function: Callable[[Predictions], Values], spec: EngineSpec, vocabulary
     logits = torch.arange(4.0 * vocabulary).sin().view(4, vocabulary).repeat(copies, 1).requires_grad_()
     targets = torch.arange(4).repeat(copies)
     reference = torch.arange(-9.0, -7.0).repeat(copies) if spec.sample.has_reference else None
-    inputs = Inputs(targets.view(-1, 2), targets, pairs=copies * (spec.sample.rows - 1), reference=reference)
+    pairs, sampled = copies * (spec.sample.rows - 1), Sampled(*torch.zeros(3, len(targets)))
+    inputs = Inputs(targets.view(-1, 2), targets, pairs=pairs, reference=reference, sampled=sampled)
     teacher = Head(logits.detach().flip(1)) if spec.teacher else None
     try:
         with torch.enable_grad():

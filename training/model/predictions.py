@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
+from training.data.batches.samples import Sampled
 from training.errors import UserError
 from training.model.fused_loss import chunk_rows, linear_cross_entropy
 from training.model.inputs import Inputs
@@ -107,6 +108,19 @@ class Predictions:
         tokens = self._row_sums(torch.ones_like(self._inputs.targets))
         fields = (self.row_log_probs(), self._inputs.reference, tokens)
         return Answers(*(field[0::2] for field in fields)), Answers(*(field[1::2] for field in fields))
+
+    @property
+    def sampled(self) -> Sampled:
+        assert self._inputs.sampled
+        return self._inputs.sampled
+
+    def log_probs(self, temperature: float) -> Tensor:
+        """Of each target."""
+
+        def of_chunk(chunk: Chunk) -> Values:
+            return {"loss": token_losses(chunk._replace(logits=chunk.logits / temperature))}
+
+        return -self.per_token(of_chunk)["loss"]
 
     def row_log_probs(self) -> Tensor:
         return -self._row_sums(self.per_token(lambda chunk: {"loss": token_losses(chunk)})["loss"])

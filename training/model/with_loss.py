@@ -123,6 +123,8 @@ class ModelWithLoss(nn.Module):
             options["use_cache"] = False  # with a cache, packed documents would attend to each other
             if is_mask_free(self.config):
                 options["documents"] = inputs.documents
+            if inputs.layout is not None:
+                options["layout"] = inputs.layout
             if inputs.split_over is not None:
                 options["split_over"] = inputs.split_over
         return self.model(inputs.input_ids, **options)

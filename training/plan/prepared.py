@@ -11,6 +11,7 @@ from training.plan.code import Snapshot
 from training.plan.inputs import Inputs, Located, used_sources
 from training.plan.numerics import Code, code_name
 from training.plan.tokens import PlannedSource, PlannedTokenizer, TokenPlanner
+from training.settings.grpo import with_holdout_of
 from training.settings.resolved import DataSpec, EngineSpec
 from training.settings.run import Settings
 from training.store.hashes import Stamp
@@ -64,6 +65,8 @@ class Preparer:
 
     def prepare(self, settings: Settings, parent: Prepared | None, token_code: Code) -> Prepared:
         _require_work_for_all_ranks(settings)
+        if parent and settings.objective.samples:
+            settings = settings.model_copy(update={"data": with_holdout_of(settings.data, parent.settings.data)})
         if (code := code_name(token_code)) not in self._tokens:
             self._tokens[code] = TokenPlanner(self._inputs, code, self._snapshot)
         tokens = self._tokens[code]
@@ -81,13 +84,7 @@ class Preparer:
         run = Prepared(
             settings=settings,
             engine=_inheriting(self._engine(settings, tokenizer.folder, pretrained, teacher), settings, parent),
-            data=DataSpec(
-                settings=settings.data,
-                sources={name: source.tokens for name, source in sources.items()},
-                tokenizer=str(tokenizer.folder),
-                seed=settings.seed,
-                global_batch_size=settings.train.first_batch_size,
-            ),
+            data=DataSpec.of(settings, {name: source.tokens for name, source in sources.items()}, tokenizer.folder),
             sources=sources,
             tokenizer=tokenizer,
             model_identity=model_identity,
@@ -105,7 +102,7 @@ class Preparer:
         """Runs on the same data share the action. If they differ only in seed, rate and the like, also the entry."""
         settings, tasks = run.settings, run.settings.evaluation.tasks
         data: list[Any] = [
-            settings.data.identity(without=("sources", "skip_steps")) | run.selections,
+            run.data.settings.identity(without=("sources", "skip_steps")) | run.selections,
             run.source_identities(list(run.sources)),
             run.tokenizer.identity,
         ]
@@ -124,7 +121,7 @@ class Preparer:
         if entry in self._checks:
             return Check(self._checks[entry], entry, corrects)
         surroundings = settings.resources.model_dump(mode="json", include={"container", "setup"})
-        unweighted = data[0] | {"mixture": settings.data.training_sources()}
+        unweighted = data[0] | {"mixture": settings.data.training_sources(), "repeats": run.data.repeats}
         shared = fingerprint(unweighted, data[1:], settings.evaluation.samples, entry.name, surroundings)
         if shared not in self._data_checks:
             needs = run.tokenizer.needs + [action for source in run.sources.values() for action in source.needs]
@@ -173,7 +170,11 @@ class Preparer:
             if (values := getattr(spec, section)).user_file():
                 moved = values.model_copy(update={key: self._snapshot.reference(getattr(values, key))})
                 spec = spec.model_copy(update={section: moved})
-        return spec
+        rewards = [
+            reward.model_copy(update={"function": self._snapshot.reference(reward.function)})
+            for reward in spec.objective.rewards
+        ]
+        return spec.model_copy(update={"objective": spec.objective.model_copy(update={"rewards": rewards})})
 
 
 def _inheriting(engine: EngineSpec, settings: Settings, parent: Prepared | None) -> EngineSpec:
@@ -221,6 +222,11 @@ def _require_same_model(run: Prepared, parent: Prepared) -> None:
             "from: with `load: all`, a run on pairs keeps the other run's starting model as its reference, so that "
             "one must be on pairs too, with the same seed. To make its result the reference, use `load: weights`"
         )
+    if takes_all and run.settings.objective.needs_starting_model and not parent.settings.objective.samples:
+        raise UserError(
+            "from: with `load: all`, objective.beta would hold the model near the one that the other run started "
+            "from. To hold it near that run's result, use `load: weights`"
+        )
     if not takes_all and parent.settings.peft and parent.settings.peft.method != "lora":
         raise UserError("from: `load: weights` needs a whole model, and only a LoRA adapter can be merged into one")
 
@@ -238,10 +244,12 @@ def changed_sampling(settings: Settings, parent: Settings) -> str | None:
         if getattr(ours.sources[name], key) != getattr(theirs.sources[name], key)
     ]
     changed += ["batching"] * any(ours.batching_of(name) != theirs.batching_of(name) for name in common)
+    changed = [f"data.{key}" for key in changed]
+    changed += ["objective.max_new_tokens"] * (settings.answer_tokens != parent.answer_tokens)
     if not (common and changed):
         return None
     return (
         f"from: with `load: all`, source {common[0]} goes on at the sample where the other run left it, but with "
-        f"another data.{changed[0]} that is another place in the text. Give the source a new name to read it from its "
+        f"another {changed[0]} that is another place in the text. Give the source a new name to read it from its "
         "start, or use `load: weights`"
     )

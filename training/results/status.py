@@ -5,6 +5,7 @@ from typing import Any
 from training.engine.loop.schedule import batch_number
 from training.launch.jobs import standing
 from training.store.checkpoints import METRICS, parse_rows
+from training.store.ranking import overall
 from training.store.run.inventory import Inventory
 
 
@@ -16,11 +17,15 @@ def run_status(run: Inventory) -> dict[str, Any]:
     status |= {"job_id": job.submission.get("job_id"), "loss": None, "eta_seconds": None, "message": message}
     losses = {} if state == "diverged" else run.validation_losses  # a loss from before then is not its result
     status |= {"validation_loss": losses[max(losses)] if losses else None, "tokens_per_second": None}
+    if spec.engine.sample.is_sampled and (steps := [step for step, split in run.evaluations if split == "validation"]):
+        status["validation_reward"] = overall(run.evaluations[max(steps), "validation"].content, "reward")
     if committed := head and (head if state == "finished" or head.diverged else trajectory.resume_checkpoint()):
         rows = parse_rows(METRICS, committed.table(METRICS, committed.parent_step) or b"")
         status |= {"step": committed.step, "loss": float(rows[-1]["loss"]) if rows else None}
+        status |= {"reward": float(rows[-1]["reward"])} if rows and rows[-1].get("reward") else {}
     if state == "running" and (attempts := job.attempts()) and (progress := attempts[-1].note("progress")):
         status |= {key: progress[key] for key in ("step", "loss", "eta_seconds", "tokens_per_second")}
+        status |= {"reward": progress["reward"]} if "reward" in progress else {}
     return status
 
 

@@ -13,7 +13,7 @@ from pydantic.json_schema import SkipJsonSchema
 from training.settings.base import Count, Name, NonNegative, Positive, Section, Share
 from training.settings.curation import Decontaminate, Dedup, Filter
 from training.settings.model import file_of
-from training.settings.samples import PREFERENCE_PAIR, SEQUENCE, SampleKind
+from training.settings.samples import ANSWER, PREFERENCE_PAIR, SEQUENCE, SampleKind
 
 Format = Literal["auto", "text", "jsonl", "json", "csv", "tsv", "parquet", "arrow", "megatron", "tokens", "python"]
 Batching = Literal["packing", "padding", "whole"]
@@ -67,7 +67,7 @@ class Source(Section):
     text: str = "text"
     """The field that holds a document. It may be nested: `instances[0].output`."""
     prompt: str | None = None
-    """Template for the part of an example that carries no loss, such as `Q: {question}`."""
+    """Template for the part of an example that carries no loss, such as `Q: {question}`. Alone, it is for `grpo`."""
     completion: str | None = None
     """Template for the part of an example that is learned, such as ` {answer}`."""
     chosen: str | None = None
@@ -102,6 +102,9 @@ class Source(Section):
     """What a document has to pass: rules such as `gopher_quality`, `{field: score, min: 3}`, or `my/file.py:keep`."""
     max_tokens: Count | None = None
     """Train only on its first so many tokens, of those that curation leaves."""
+    # Filled in by the planner.
+    held_out_as: SkipJsonSchema[dict[str, str | None] | None] = None
+    """How an earlier run has read these records. They are hashed as it has them, and so the same are held out."""
 
     legacy_values: ClassVar = {
         "tools": "tools",
@@ -110,6 +113,7 @@ class Source(Section):
         "separator": None,
         "chosen": None,
         "rejected": None,
+        "held_out_as": None,
     }
 
     @field_validator("filter", mode="before")
@@ -147,10 +151,12 @@ class Source(Section):
             raise ValueError("`chosen` and `rejected` go together")
         if self.chosen and (self.completion or self.messages or self.text != "text" or self.split_turns):
             raise ValueError("`chosen` and `rejected` exclude `completion`, `messages`, `text` and `split_turns`")
-        if not self.chosen and (self.prompt is None) != (self.completion is None):
+        if self.completion is not None and self.prompt is None:
             raise ValueError("`prompt` and `completion` go together")
         if (self.text != "text") + (self.prompt is not None) + (self.messages is not None) > 1:
             raise ValueError("give only one of `text`, `prompt` with `completion`, and `messages`")
+        if self.is_prompt and not any(field for _, field, _, _ in Formatter().parse(self.prompt or "")):
+            raise ValueError(f"`prompt` names no field; write it as a template, such as '{{{self.prompt}}}'")
         given = {"chat_template": self.chat_template, "tools": self.tools != "tools", "split_turns": self.split_turns}
         for key, is_set in given.items():
             if is_set and not self.supervised:
@@ -167,6 +173,11 @@ class Source(Section):
     def supervised(self) -> bool:
         """Whether only some of a document's tokens carry loss."""
         return any(part is not None for part in (self.prompt, self.messages, self.chosen))
+
+    @property
+    def is_prompt(self) -> bool:
+        """Whether the answer is left to the model."""
+        return self.prompt is not None and self.completion is None and self.chosen is None
 
     @property
     def has_conversations(self) -> bool:
@@ -281,8 +292,7 @@ class Data(Section):
                     raise ValueError(f"`{key}` names {name!r} twice")
         if not self.training_sources():
             raise ValueError("no source is left to train on: name one in `mixture`")
-        used = [*self.training_sources(), *self.validation, *self.test]
-        if self.has_pairs and (others := [name for name in used if not self.sources[name].chosen]):
+        if self.has_pairs and (others := [name for name in self.used_sources() if not self.sources[name].chosen]):
             raise ValueError(f"source {others[0]} needs `chosen` and `rejected` too: a run takes only pairs, or none")
         if self.has_pairs and self.batching not in ("auto", "padding"):
             raise ValueError(f"preference pairs need `batching: padding`, not {self.batching}")
@@ -308,10 +318,12 @@ class Data(Section):
 
     @property
     def has_pairs(self) -> bool:
-        return any(self.sources[name].chosen for name in (*self.training_sources(), *self.validation, *self.test))
+        return any(self.sources[name].chosen for name in self.used_sources())
 
     @property
     def sample(self) -> SampleKind:
+        if any(self.sources[name].is_prompt for name in self.used_sources()):
+            return ANSWER
         return PREFERENCE_PAIR if self.has_pairs else SEQUENCE
 
     @property
@@ -323,7 +335,7 @@ class Data(Section):
             return self.batching
         if not self.sources[name].supervised:
             return "packing"
-        return "whole" if name in self.training_sources() and not self.has_pairs else "padding"
+        return "whole" if name in self.training_sources() and self.sample == SEQUENCE else "padding"
 
     @property
     def training_batching(self) -> str:
@@ -338,6 +350,9 @@ class Data(Section):
     def training_sources(self) -> list[str]:
         """Sorted, since the order in which the settings list them must not matter."""
         return sorted(name for name in self.mixture if isinstance(self.mixture, list) or self.mixture[name] > 0)
+
+    def used_sources(self) -> list[str]:
+        return [*self.training_sources(), *self.validation, *self.test]
 
     def skipped(self) -> list[tuple[int, int]]:
         """`skip_steps` as sorted ranges (first, last) that neither overlap nor touch."""

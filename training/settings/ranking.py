@@ -5,9 +5,12 @@ from collections.abc import Collection
 
 from pydantic import BaseModel
 
+from training.settings.objective import Objective
+from training.settings.rewards import reward_columns
+
 PLAIN_METRICS = ("loss", "perplexity", "bits_per_byte")
 _LOWER_IS_BETTER = re.compile(r"loss|perplexity|bits_per_byte|cross_entropy|^kl$|^[tw]er\b|brier")
-_HIGHER_IS_BETTER = re.compile(r"acc|exact_match|^em\b|f1|bleu|rouge|chrf|mcc|pass|chosen_reward")
+_HIGHER_IS_BETTER = re.compile(r"acc|exact_match|^em\b|f1|bleu|rouge|chrf|mcc|pass|chosen_reward|^reward")
 
 
 class Ranking(BaseModel, frozen=True):
@@ -27,20 +30,22 @@ class Ranking(BaseModel, frozen=True):
 
 
 def parse_ranking(
-    text: str, higher_is_better: bool | None, sources: Collection[str], tasks: Collection[str], is_plain_loss: bool
+    text: str, higher_is_better: bool | None, sources: Collection[str], tasks: Collection[str], objective: Objective
 ) -> Ranking:
     """A group of tasks has more names than the settings show, and another objective more metrics."""
+    known = ("reward", *reward_columns(objective.rewards)) if objective.samples else PLAIN_METRICS
     name, _, metric = text.partition("/")
     source: str | None = name
     is_task = name not in sources and (name in tasks or bool(metric and tasks))
     if name in sources or is_task:
-        metric = metric or ("acc" if is_task else "loss")
+        metric = metric or ("acc" if is_task else known[0])
     else:
         source, metric = None, text
-    if not is_task and (not sources or "/" in metric or (is_plain_loss and metric not in PLAIN_METRICS)):
+    is_unknown = metric not in known and (objective.is_plain or objective.samples)
+    if not is_task and (not sources or "/" in metric or is_unknown):
         raise ValueError(
             f"evaluation.rank_by: {text} is not measured. Give SOURCE/METRIC or TASK/METRIC. The sources and tasks "
-            f"are: {', '.join([*sources, *tasks]) or 'none'}. A source has {', '.join(PLAIN_METRICS)}"
+            f"are: {', '.join([*sources, *tasks]) or 'none'}. A source has {', '.join(known)}"
         )
     if higher_is_better is None:
         if not (_LOWER_IS_BETTER.search(metric) or _HIGHER_IS_BETTER.search(metric)):

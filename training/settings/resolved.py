@@ -10,7 +10,7 @@ from training.settings.model import Model, Peft
 from training.settings.objective import Objective
 from training.settings.optimizer import Optimizer
 from training.settings.run import Settings
-from training.settings.samples import PREFERENCE_PAIR, SEQUENCE, SampleKind
+from training.settings.samples import ANSWER, PREFERENCE_PAIR, SEQUENCE, SampleKind
 from training.settings.train import CpuKernels, Determinism, Precision, Train, determinism_of
 
 
@@ -31,6 +31,23 @@ class DataSpec(BaseModel, frozen=True):
     tokenizer: str
     seed: int
     global_batch_size: int
+    repeats: int = 1
+    """How many rows of a batch each sample fills: a prompt has one for each answer."""
+    answer_tokens: int = 0
+    """The room for an answer, which has been taken from `settings.sequence_length`."""
+
+    @classmethod
+    def of(cls, settings: Settings, sources: dict[str, SourceTokens], tokenizer: Path) -> Self:
+        length = settings.data.sequence_length - settings.answer_tokens
+        return cls(
+            settings=settings.data.model_copy(update={"sequence_length": length}),
+            sources=sources,
+            tokenizer=str(tokenizer),
+            seed=settings.seed,
+            global_batch_size=settings.train.first_batch_size,
+            repeats=settings.objective.group_size if settings.objective.samples else 1,
+            answer_tokens=settings.answer_tokens,
+        )
 
 
 class EngineSpec(BaseModel):
@@ -93,7 +110,7 @@ class EngineSpec(BaseModel):
 
     @property
     def sample(self) -> SampleKind:
-        return PREFERENCE_PAIR if self.has_pairs else SEQUENCE
+        return ANSWER if self.objective.samples else PREFERENCE_PAIR if self.has_pairs else SEQUENCE
 
     @property
     def is_chat_model(self) -> bool:

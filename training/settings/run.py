@@ -9,6 +9,7 @@ from training.settings.base import Count, Name, Natural, Section
 from training.settings.checkpoints import Checkpointing, Export
 from training.settings.data import Data, Tokenizer
 from training.settings.evaluation import Evaluation
+from training.settings.grpo import check_grpo, with_messages_as_prompts
 from training.settings.halving import Halving
 from training.settings.model import Model, Peft
 from training.settings.monitor import Monitor
@@ -89,7 +90,7 @@ class Settings(Section):
     @model_validator(mode="before")
     @classmethod
     def _suits_the_job(cls, values: Any) -> Any:
-        return with_tuning_defaults(values) if isinstance(values, dict) else values
+        return with_tuning_defaults(with_messages_as_prompts(values)) if isinstance(values, dict) else values
 
     @model_validator(mode="after")
     def _sections_fit(self) -> Self:
@@ -130,11 +131,18 @@ class Settings(Section):
             raise ValueError("train.context_parallel: preference pairs cannot be split, as an answer is scored whole")
         if has_pairs and self.train.fp8:
             raise ValueError("train.fp8: preference pairs are scored as in an evaluation, which never uses fp8")
+        check_grpo(objective, self.data, self.model, self.train, rolls_back=self.rollback is not None)
         return self
 
     def user_files(self) -> list[str]:
         """The user's Python files that decide the weights."""
-        return [file for section in (self.model, self.objective, self.optimizer) if (file := section.user_file())]
+        files = [file for section in (self.model, self.objective, self.optimizer) if (file := section.user_file())]
+        return files + self.objective.reward_files()
+
+    @property
+    def answer_tokens(self) -> int:
+        """Of data.sequence_length, the room that is kept for the model's own answer."""
+        return self.objective.max_new_tokens if self.objective.samples else 0
 
     def busy_sizes(self, micro_batch_size: int = 1) -> list[int]:
         """The allowed numbers of nodes. Of an elastic run's, those whose ranks all get the same share of a step."""
@@ -155,11 +163,12 @@ class Settings(Section):
     def ranking(self) -> Ranking | None:
         """None for the mean of the validation losses."""
         data, evaluation = self.data, self.evaluation
-        if not evaluation.rank_by:
+        usual = "reward" if self.objective.samples and self.validates else None
+        if not (figure := evaluation.rank_by or usual):
             return None
         sources = [*(data.training_sources() if data.holdout else []), *data.validation]
         tasks = evaluation.tasks.names if evaluation.tasks else []
-        return parse_ranking(evaluation.rank_by, evaluation.higher_is_better, sources, tasks, self.objective.is_plain)
+        return parse_ranking(figure, evaluation.higher_is_better, sources, tasks, self.objective)
 
     @property
     def can_be_ranked(self) -> bool:

@@ -22,6 +22,7 @@ Part = Literal["weights", "optimizer"]
 PARTS: tuple[Part, ...] = ("weights", "optimizer")
 Row = dict[str, str]
 METRICS, NORMS, EXPERTS, PROBES = "metrics.csv", "norms.csv", "experts.csv", "probes.csv"
+ANSWERS = "answers.csv"
 COLUMNS = {
     METRICS: (
         "step",
@@ -38,6 +39,7 @@ COLUMNS = {
     NORMS: ("step", "parameter", "tensor", "max", "mean", "l1", "l2"),
     EXPERTS: ("step", "balancing_loss", "max_load", "min_load"),
     PROBES: ("step", "name", "value"),
+    ANSWERS: ("step", "group", "reward", "advantage", "tokens", "cut_off", "rewards", "prompt", "answer"),
 }
 DIGEST = "digest"  # the last column of the metrics, which the steps of earlier releases lack
 FORMAT_1_FOLDER = "steps"
@@ -210,6 +212,7 @@ def lineage_checkpoints(lineage: Path) -> list[Checkpoint]:
 
 def parse_rows(table: str, content: bytes) -> list[Row]:
     """The whole lines of a table, which a trainer may be appending to. Format 1 has no header."""
+    csv.field_size_limit(max(csv.field_size_limit(), len(content)))  # a prompt may be long
     text = content[: content.rfind(b"\n") + 1].decode(errors="replace")
     return list(csv.DictReader(io.StringIO(text), None if text.startswith("step,") else COLUMNS[table]))
 

@@ -23,7 +23,8 @@ def commit(
 ) -> Checkpoint:
     """Every rename here starts in the attempt's staging folder, so none succeeds once the attempt is fenced."""
     head = trajectory.head()
-    checkpoint = _place(trajectory, record, read_rows(draft, METRICS))
+    is_saved_again = parent is not None and parent.step == record.step  # with the parts that it lacked
+    checkpoint = parent if parent and is_saved_again else _place(trajectory, record, read_rows(draft, METRICS))
     tables = {name: file_checksum(draft / name) for name in COLUMNS if (draft / name).exists()}
     previous, writer = parent and checkpoint.reference(parent.folder), checkpoint.reference(attempt.folder)
     record = record.model_copy(update={"previous": previous, "attempt": writer, "tables": tables})

@@ -17,7 +17,7 @@ def overall(evaluation: dict[str, Any], metric: str = "loss", *, averaged: bool 
     figures = [
         values.get((source, prefix + UNSEEN + metric), values.get((source, prefix + metric), math.nan))
         for source, name in values
-        if name == "loss"
+        if name in ("loss", "prompts")  # a task has neither
     ]
     mean = sum(figures) / len(figures) if figures else evaluation.get("loss")
     return mean if mean is not None and math.isfinite(mean) else None

@@ -2,8 +2,8 @@
 
 from typing import Protocol
 
+from training.engine.between_ranks import Gather
 from training.engine.engine import Engine, StepResult
-from training.engine.loop.references import Gather
 from training.store.checkpoints import Checkpoint
 from training.store.run.spec import RunSpec
 from training.trainer.replay.guard import HeldToRecord

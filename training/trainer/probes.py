@@ -1,7 +1,7 @@
 """Calls the user's probes, and sees to it that they leave the run as it is."""
 
 from collections.abc import Mapping
-from contextlib import ExitStack
+from contextlib import nullcontext
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -17,10 +17,10 @@ from training.engine.engine import Engine
 from training.engine.loop.feed import Batch
 from training.engine.optim.sharded import local
 from training.errors import UserError
-from training.model.attention import is_mask_free
+from training.model.attention import stock_attention
 from training.model.build import derive_seed
 from training.model.config import is_user_model
-from training.model.user_code import load_definition
+from training.settings.user_code import load_definition
 from training.store.files import write_text
 from training.store.replays import note_probed
 from training.store.run.spec import RunSpec
@@ -72,11 +72,7 @@ class Probes:
     def _call(self, name: str, batch: ProbeBatch) -> dict[str, float] | str:
         """Its numbers by name, or why it failed."""
         model = self._engine.module
-        with ExitStack() as afterwards:
-            if not is_user_model(self._engine.spec):
-                afterwards.callback(setattr, model.config, "_attn_implementation", model.config._attn_implementation)
-                if is_mask_free(model.config):  # so that it can be called like any transformers model
-                    model.config._attn_implementation = "sdpa"
+        with nullcontext() if is_user_model(self._engine.spec) else stock_attention(model.config):
             try:
                 found = load_definition(self._functions[name], "function")(model, batch)
                 named = {f"{name}.{key}": found[key] for key in found} if isinstance(found, Mapping) else {name: found}

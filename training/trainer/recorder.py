@@ -28,7 +28,9 @@ class Recorder:
     def __init__(self, spec: RunSpec, attempt: Attempt, engine: Engine, resumed: Checkpoint | None) -> None:
         self._spec, self._trajectory, self._attempt = spec, spec.trajectory, attempt
         self._writes, self._ranks = dist.get_rank() == 0, dist.get_world_size()
-        if self._writes:
+        self._mfu_per_speed: float | None = None
+        # A CPU has no peak that holds from one moment to the next, and grpo computes fewer tokens than it trains on.
+        if self._writes and engine.device.type == "cuda" and not spec.engine.sample.is_sampled:
             peak = self._ranks * peak_flops(engine.device, COMPUTE_DTYPE[engine.backends.precision])
             counted = (read_checked_json(spec.check / "check.json") or {}).get("model", {})
             flops = counted.get("flops_per_token") or flops_per_token(engine.module, spec.engine.sequence_length)
@@ -69,10 +71,13 @@ class Recorder:
             "step_seconds": round(seconds, 6),
             "tokens_per_second": round(speed, 1),
             "perplexity": None if nats is None else perplexity(nats),
-            "mfu": float(f"{speed * self._mfu_per_speed:.4g}"),
+            "mfu": self._mfu_per_speed and float(f"{speed * self._mfu_per_speed:.4g}"),
             "batch": batch_number(self._trajectory, step),
+            **batch.metrics,
             **result.parts,
         }
+        for table, rows in batch.tables.items():
+            self.add_rows(table, step, rows)
         self._rows.append((self._latest, digest))
         if now - self._progress_at > PROGRESS_SECONDS:
             self._progress_at = now

@@ -8,13 +8,15 @@ from typing import Any
 
 import torch.distributed as dist
 
-from training.engine.between_ranks import from_all_ranks, from_first_rank
+from training.engine.between_ranks import Gather, from_all_ranks, from_first_rank
 from training.engine.engine import Engine, StepResult
-from training.engine.loop.feed import Batch, Feed
+from training.engine.grpo.feed import AnswerFeed
+from training.engine.loop.feed import Batch, Feed, NoBatch
 from training.engine.loop.loop import train
 from training.engine.loop.references import provide_references
 from training.errors import UserError
 from training.evaluation.scores.loss import evaluate_loss, evaluated_pairs, with_average
+from training.evaluation.scores.rewards import evaluate_rewards
 from training.store.attempts import Attempt
 from training.store.checkpoints import PARTS, Checkpoint, Part
 from training.store.files import read_checked_json, write_checked_json
@@ -34,6 +36,10 @@ from training.trainer.saving import Evaluations, Saver
 from training.trainer.watch import Flag, Watch
 
 
+def open_feed(spec: RunSpec, engine: Engine, gather: Gather) -> Feed:
+    return AnswerFeed(spec, engine, gather) if spec.engine.sample.is_sampled else Feed(spec, engine.micro_batches)
+
+
 class Trainer:
     """All ranks make the same calls, and take each decision from what they have agreed on."""
 
@@ -44,13 +50,14 @@ class Trainer:
         self.step = resumed.step if resumed else 0
         self._leads = dist.get_rank() == 0
         self._recorder = Recorder(spec, attempt, engine, resumed)
-        self.feed = Feed(spec, engine.micro_batches)
+        self.feed = open_feed(spec, engine, self._gather)
         self._monitors = Monitors(spec, engine, self._recorder)
         self.saver = Saver(spec.trajectory, attempt, engine, resumed, self._after_commit)
         self._guards = [guard(spec, engine, resumed) for guard in GUARDS]
         self._audits = Audits(spec, attempt, engine, self.feed, resumed, self.saver.wait, watch.made_progress)
         self._digest, self._pace = WeightsDigest(engine.module, engine.device), Pace(spec, attempt, engine)
-        self._saved_at = time.monotonic()
+        self._saved_at, self._saved_step = time.monotonic(), self.step
+        self._last_batch: Batch | None = None
         self._holding: list[Checkpoint] | None = None
 
         self._parts_at: dict[int, tuple[Part, ...]] = dict.fromkeys(spec.records_at, ())
@@ -66,7 +73,7 @@ class Trainer:
         """Trains until the run's end, a request to stop or a rejected step. Returns whether to start again."""
         self._begin()
         if not self._agreed.ends_attempt:
-            train(self.engine, self.feed, self.spec.trajectory.until(self.spec.goal), self.step, self)
+            self._train()
         self.saver.wait()
         self._monitors.close()
         if self._rejecting:
@@ -102,6 +109,7 @@ class Trainer:
 
     def after_step(self, step: int, lr: float, batch: Batch, result: StepResult) -> bool:
         self.step, self._agreed, self._diverged = step, Flag(result.flag), not result.finite
+        self._last_batch = batch
         self._recorder.add_step(step, lr, batch, result, self._digest.take())
         self._watch.made_progress()
         self._rejecting = [guard for guard in self._guards if guard.rejects(step, result)]
@@ -116,10 +124,26 @@ class Trainer:
         parts = PARTS if self._agreed else self._parts_at.get(step)
         if evaluations or parts is not None:
             self._commit(parts or (), evaluations)
-        if self._agreed.ends_attempt:  # after the save has begun, which must not wait for it
-            self._audits.check_devices(step, batch)
         self._recorder.start_clock()
         return not self._agreed.ends_attempt
+
+    def _train(self) -> None:
+        """Making a batch can be cut short by a signal, or fail. The steps before it are then saved."""
+        try:
+            train(self.engine, self.feed, self.spec.trajectory.until(self.spec.goal), self.step, self)
+        except NoBatch:
+            self._save_last_step()
+            self.saver.wait()
+            dist.barrier()
+            raise
+        if self._agreed.ends_attempt and not (self._diverged or self._rejecting):
+            self._save_last_step()
+
+    def _save_last_step(self) -> None:
+        if self._saved_step < self.step:
+            self._commit(PARTS, {})
+        if self._last_batch:  # after the save has begun, which must not wait for it
+            self._audits.check_devices(self.step, self._last_batch)
 
     def _begin(self) -> None:
         """Does what is due at the step that training starts from, and learns whether a signal came meanwhile."""
@@ -146,7 +170,7 @@ class Trainer:
             self._agreed = max(self._agreed, early)
 
     def _require_repeatable_pass(self) -> None:
-        if not (problem := why_not_repeatable(self.engine, self.feed.read(self.step + 1).micro_batches[0])):
+        if not (problem := why_not_repeatable(self.engine, self.feed.trial_batch(self.step + 1))):
             return
         if self.step == self.spec.trajectory.start:
             raise UserError(
@@ -170,7 +194,7 @@ class Trainer:
         awaited = [key for key, steps in self._awaited.items() if self.step in steps]
         self.saver.save(*self._recorder.close_draft(self.step, awaited, diverged=self._diverged), parts, evaluations)
         if parts == PARTS:
-            self._saved_at = time.monotonic()
+            self._saved_at, self._saved_step = time.monotonic(), self.step
         self._watch.made_progress()
 
     def _after_commit(self, checkpoint: Checkpoint) -> None:
@@ -202,9 +226,9 @@ class Trainer:
     def _measure(self, split: Split, averaged: bool) -> dict[str, Any] | None:
         if self._agreed.ends_attempt:
             return None
-        rank, ranks = dist.get_rank(), dist.get_world_size()
-        by_document = keeps_items(self.spec, self.step) and not averaged
+        options: dict[str, Any] = {"rank": dist.get_rank(), "ranks": dist.get_world_size(), "gather": self._gather}
+        options["by_document"] = keeps_items(self.spec, self.step) and not averaged
         with self.engine.with_averaged_weights() if averaged else nullcontext():
-            return evaluate_loss(
-                self.spec, split, self.engine.sums, by_document=by_document, gather=self._gather, rank=rank, ranks=ranks
-            )
+            if self.spec.engine.sample.is_sampled:
+                return evaluate_rewards(self.spec, split, self.step, self.engine.run_with_whole_weights, **options)
+            return evaluate_loss(self.spec, split, self.engine.sums, **options)

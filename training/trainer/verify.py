@@ -7,7 +7,7 @@ from typing import Any
 from training.engine.between_ranks import from_all_ranks
 from training.engine.engine import Engine, StepResult
 from training.engine.hardware import common_hardware
-from training.engine.loop.feed import Batch, Feed
+from training.engine.loop.feed import Batch
 from training.engine.loop.loop import train
 from training.engine.loop.references import provide_references
 from training.engine.loop.tensors import build_engine, tensor_checksums
@@ -16,6 +16,7 @@ from training.store.run.spec import RunSpec
 from training.trainer.rank import RENDEZVOUS_VARIABLE
 from training.trainer.replay.comparison import StepComparison
 from training.trainer.start import join_ranks
+from training.trainer.trainer import open_feed
 
 
 def replay(spec: RunSpec, first: int, last: int) -> dict[str, Any]:
@@ -27,7 +28,7 @@ def replay(spec: RunSpec, first: int, last: int) -> dict[str, Any]:
     engine = build_engine(spec, device, hardware, begin, trajectory.lineage)
     provide_references(spec, engine, first, from_all_ranks)
     comparison = _Comparison(engine, chain, first)
-    train(engine, Feed(spec, engine.micro_batches), trajectory.until(last), first, comparison)
+    train(engine, open_feed(spec, engine, from_all_ranks), trajectory.until(last), first, comparison)
     return comparison.difference
 
 

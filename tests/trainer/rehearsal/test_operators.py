@@ -36,6 +36,7 @@ CASES = {
     "anyprecision": {"train": {"precision": "bf16-true"}, "optimizer": {"name": "anyprecision"}},
     "z-loss": {"objective": {"z_loss": 1e-4}},
     "dpo": {"objective": {"name": "dpo"}, "has_pairs": True},
+    "grpo": {"objective": {"name": "grpo", "rewards": [{"function": "regex", "pattern": "."}], "beta": 0.1}},
     "distill": {"objective": {"name": "distill", "teacher": "it"}},
     "own objective": {"objective": {"name": f"{own_code.__file__}:Focal", "settings": {"gamma": 2}}},
 }

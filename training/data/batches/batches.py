@@ -11,13 +11,13 @@ from training.settings.resolved import DataSpec
 
 
 class TrainingBatches:
-    """A batch is given as a range of the run's samples or, while all have the same size, by its number from 0.
+    """A batch is given as a range of the run's rows or, while all have the same size, by its number from 0.
 
     `start_positions` are the samples that the run before took from each source.
     """
 
     def __init__(self, spec: DataSpec, start_positions: dict[str, int] | None = None) -> None:
-        self.settings, self.size = spec.settings, spec.global_batch_size
+        self.settings, self.size, self.repeats = spec.settings, spec.global_batch_size // spec.repeats, spec.repeats
         self.start_positions = dict(start_positions or {})
         self.samples = {name: _training_samples(spec, name) for name in self.settings.training_sources()}
         self.orders = {name: SourceOrder(each, f"{spec.seed}/{name}", self.size) for name, each in self.samples.items()}
@@ -50,13 +50,16 @@ class TrainingBatches:
         return self.start_positions | {name: self.start_positions.get(name, 0) + taken[name] for name in taken}
 
     def _samples_of(self, batch: int | range) -> range:
-        return batch if isinstance(batch, range) else range(batch * self.size, (batch + 1) * self.size)
+        if isinstance(batch, range):
+            return range(batch.start // self.repeats, batch.stop // self.repeats)
+        return range(batch * self.size, (batch + 1) * self.size)
 
     def _find_rows(self, batch: int | range) -> list[Sample]:
         samples = self._samples_of(batch)
         draws = self.mixture.draws(samples.start, len(samples))
         rows = [self.orders[name][self.start_positions.get(name, 0) + number] for name, number in draws]
-        return sorted(rows, key=input_tokens, reverse=True)  # Neighbours share a micro-batch, and so its padding.
+        rows.sort(key=input_tokens, reverse=True)  # Neighbours share a micro-batch, and so its padding.
+        return [row for row in rows for _ in range(self.repeats)]
 
 
 def _training_samples(spec: DataSpec, name: str) -> Samples:

@@ -1,6 +1,7 @@
 """Cutting a corpus into samples, and stacking samples into a micro-batch."""
 
 from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -13,6 +14,16 @@ NO_LOSS = -100
 Sample = list[Span]  # Its tokens but the last are the inputs; its tokens but the first, the targets.
 
 
+class Sampled(NamedTuple):
+    """For rows that the model has written itself. Each is an array or tensor with a value for each target."""
+
+    advantages: Any
+    log_probs: Any
+    """As the sampler had them."""
+    reference: Any
+    """The same under the starting model, if there is a KL term."""
+
+
 @dataclass(frozen=True)
 class MicroBatch:
     """int64 arrays of shape (rows, width). Padding is on the right and has no targets, so it needs no mask."""
@@ -22,6 +33,7 @@ class MicroBatch:
     position_ids: np.ndarray | None  # Only where documents are isolated.
     is_paired: bool = False  # Then the rows are a chosen answer, its rejected one, the next chosen answer, and so on.
     reference: np.ndarray | None = None  # For pairs, each row's log-probability under the starting model.
+    sampled: Sampled | None = None
 
     @property
     def terms(self) -> int:

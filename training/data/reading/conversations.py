@@ -31,7 +31,7 @@ def read_conversation(
     messages: Any, tools: Any = None, *, context: Any = None, is_table: bool = False
 ) -> Conversation | None:
     """None if it is empty. The messages of `context` come first, and are not learned."""
-    messages, context = _listed(messages, "messages"), _listed(context, "messages")
+    messages, context = listed(messages, "messages"), listed(context, "messages")
     turns = [_message(message, is_table) for message in messages]
     answers = [turn for turn in turns if turn["role"] == "assistant"]
     if turns and not answers:
@@ -48,6 +48,14 @@ def read_conversation(
                 f"message {number} is the user's and is empty, so the answer would be learned without a question"
             )
     return Conversation(before + turns, tools, list(map(_as_written, context + messages)))
+
+
+def read_prompt(messages: Any, tools: Any, *, is_table: bool) -> Conversation | None:
+    """None if it is empty. An answer at its end is left out, since the model is to give its own."""
+    turns = [_message(message, is_table) for message in messages]
+    while turns and turns[-1]["role"] == "assistant":
+        turns.pop()
+    return Conversation(turns, tools, turns) if any(turn["content"].strip() for turn in turns) else None
 
 
 def with_system(conversation: Conversation | None, system: Any) -> Conversation | None:
@@ -72,7 +80,7 @@ def without_common_turns(*answers: Conversation) -> list[Conversation]:
 
 
 def read_tools(tools: Any, *, is_table: bool = False) -> list[dict[str, Any]] | None:
-    return [_tool(_without_nulls(tool) if is_table else tool) for tool in _listed(tools, "tools")] or None
+    return [_tool(_without_nulls(tool) if is_table else tool) for tool in listed(tools, "tools")] or None
 
 
 def _as_written(message: Message) -> Message:
@@ -89,7 +97,7 @@ def _without_nulls(value: Any) -> Any:
     return list(map(_without_nulls, value)) if isinstance(value, list) else value
 
 
-def _listed(value: Any, what: str) -> list[Any]:
+def listed(value: Any, what: str) -> list[Any]:
     value = _parsed(value or "null", f"the {what} are") if isinstance(value, str) else value  # as a CSV cell holds it
     if not isinstance(value, list | None):
         raise BadRecord(f"the {what} must be a list, not {value!r:.60}")

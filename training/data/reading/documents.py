@@ -11,7 +11,9 @@ from xxhash import xxh3_64_intdigest
 
 from training.data.reading.conversations import (
     Conversation,
+    listed,
     read_conversation,
+    read_prompt,
     read_tools,
     with_system,
     without_common_turns,
@@ -48,7 +50,14 @@ class Pair(NamedTuple):
     rejected: Example | Conversation
 
 
-Content = str | Example | Conversation | Pair | Tokens
+class Prompt(NamedTuple):
+    """What the model is to answer, and the whole record, which the rewards are given."""
+
+    asked: Example | Conversation
+    record: dict[str, Any]
+
+
+Content = str | Example | Conversation | Pair | Prompt | Tokens
 
 
 class Document(NamedTuple):
@@ -62,6 +71,8 @@ class Document(NamedTuple):
             return self.content
         if isinstance(self.content, Pair):
             return "\n".join(self._replace(content=answer).plain_text() for answer in self.content)
+        if isinstance(self.content, Prompt):
+            return self._replace(content=self.content.asked).plain_text()
         if isinstance(self.content, Example):
             return "".join(literal + value for literal, value in self.content.prompt + self.content.completion)
         assert isinstance(self.content, Conversation)
@@ -93,13 +104,17 @@ def documents_of(
     records: Iterable[RawRecord], extent: Extent, source: Source, counts: Counter[str]
 ) -> Iterator[Document]:
     """Adds what it skips to `counts`."""
+    is_table = extent.format in ("parquet", "arrow")
+    earlier = source.model_copy(update=source.held_out_as) if source.held_out_as else None
     for number, record in records:
         try:
             if isinstance(record, BadRecord):
                 raise record
             record = parse_json_line(record) if extent.format == "jsonl" else record
-            if content := _content(record, source, counts, is_table=extent.format in ("parquet", "arrow")):
-                yield _document(content, number, source)
+            if content := _content(record, source, counts, is_table=is_table):
+                as_earlier = earlier and _content(record, earlier, Counter(), is_table=is_table)
+                document = _document(as_earlier or content, number, source)
+                yield document._replace(content=content) if as_earlier else document
             else:
                 counts["empty_documents"] += 1
         except BadRecord as problem:
@@ -128,7 +143,23 @@ def _content(record: Any, source: Source, counts: Counter[str], *, is_table: boo
         return _text(record, source.text)
     if source.chosen:
         return _pair(record, source, counts, is_table)
+    if source.is_prompt:
+        return _prompt(record, source, counts, is_table)
     return _answer(record, source, source.completion, counts, is_table)
+
+
+def _prompt(record: Any, source: Source, counts: Counter[str], is_table: bool) -> Prompt | None:
+    messages = _whole_field(record, source.prompt)
+    asked: Example | Conversation | None
+    if isinstance(messages, str) and _MESSAGES_AS_TEXT.match(messages) and not source.as_is:  # as a CSV cell has them
+        messages = listed(messages, "messages")
+    if isinstance(messages, list):
+        conversation = read_prompt(messages, _tools(record, source, counts, is_table), is_table=is_table)
+        asked = with_system(conversation, record.get("system"))
+    else:
+        parts = _filled(record, source.prompt or "")
+        asked = Example(parts, []) if any(value.strip() for _, value in parts) else None
+    return Prompt(asked, record) if asked else None
 
 
 def _answer(
@@ -219,6 +250,8 @@ def _document(content: Content, number: int, source: Source) -> Document:
 def _as_written(content: Content) -> Any:
     if isinstance(content, Pair):
         return list(map(_as_written, content))
+    if isinstance(content, Prompt):
+        return _as_written(content.asked)
     return content.as_written if isinstance(content, Conversation) else content
 
 
@@ -230,11 +263,15 @@ def _text(record: Any, field: str) -> str | None:
 
 
 def _example(record: Any, prompt: str, completion: str) -> Example | None:
+    example = Example(_filled(record, prompt), _filled(record, completion))
+    return example if any(filled.strip() for _, filled in example.completion) else None
+
+
+def _filled(record: Any, template: str) -> list[tuple[str, str]]:
     def value(field: str | None) -> str:
         found = lookup(record, field) if field else None
         if not isinstance(found, str | int | float | None):
             raise BadRecord(f"the field {field!r} must be text or a number, not {found!r:.60}")
         return "" if found is None else str(found)
 
-    example = Example(*([(text, value(field)) for text, field in template_parts(t)] for t in (prompt, completion)))
-    return example if any(filled.strip() for _, filled in example.completion) else None
+    return [(text, value(field)) for text, field in template_parts(template)]

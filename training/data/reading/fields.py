@@ -80,8 +80,8 @@ def _optional_columns(source: Source) -> list[str]:
 
 
 def columns_read(source: Source, columns: list[str]) -> list[str]:
-    """`columns_used` and the optional ones. All for a filter, or if none is used, so that the error can list them."""
-    used = [] if source.filter else columns_used(source, columns)
+    """`columns_used` and the optional ones. All for a filter or a reward, or if none is used, to list them."""
+    used = [] if source.filter or source.is_prompt else columns_used(source, columns)
     return [column for column in columns if not used or column in (*used, *_optional_columns(source))]
 
 

@@ -52,6 +52,10 @@ class AnswerFinder:
             counts["unprinted_tools"] += 1
         return examples
 
+    def prompt(self, conversation: Conversation) -> str:
+        """Up to where the model's next turn begins."""
+        return self._template.render(conversation.messages, conversation.tools, add_generation_prompt=True)
+
     def _as_last_turn(self, conversation: Conversation, number: int) -> tuple[Marked, list[Part]]:
         """The turn as the model would see it, with its reasoning even if the template never prints any."""
         messages, tools = conversation.messages[: number + 1], conversation.tools

@@ -3,6 +3,7 @@
 N.bin, N.idx   the tokens, in Megatron's format
 N.documents    a DOCUMENT record each, sorted by hash: any holdout is a prefix of this table
 N.mask         for supervised data, a byte per token: 1 if it is learned
+N.records      for prompts, a line of JSON each: the prompt as a reward is given it, and the record's fields
 """
 
 import struct
@@ -12,6 +13,8 @@ import numpy as np
 INDEX_HEADER = struct.Struct("<9sQBQQ")  # Magic, version, token type, sequences, documents + 1.
 INDEX_MAGIC = b"MMIDIDX\0\0"
 TOKEN_TYPES = {1: "u1", 2: "i1", 3: "<i2", 4: "<i4", 5: "<i8", 8: "<u2"}
+# In the summary, this and a field's name counts the prompts that have the field.
+HAS_FIELD = "has field "
 
 DOCUMENT = np.dtype(
     [

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from training.data.reading.conversations import Conversation, Message
-from training.data.reading.documents import Example
+from training.data.reading.documents import Example, Prompt
 from training.data.tokenizing.answers import AnswerFinder, Marked
 from training.data.tokenizing.chat_template import BREAK, ChatTemplate
 from training.data.tokenizing.engines import EnginesDisagree, ReferenceEngine, fastest_engine
@@ -38,14 +38,15 @@ class SupervisedEncoder:
 
     def mark(self, content: Any, source: Source, counts: Counter[str]) -> list[Marked]:
         """A record's examples. Adds to `counts` what the chat template leaves out."""
+        if isinstance(content, Prompt):
+            return [self._mark_prompt(content.asked, source)]
         if isinstance(content, Example):
-            prompt, completion = ("".join(own + self._as_text(value) for own, value in parts) for parts in content)
+            prompt, completion = map(self._joined, content)
             examples = [Marked(prompt + completion, [(len(prompt), len(prompt + completion))])]
         else:
-            messages, tools = list(map(self._message_as_text, content.messages)), self._as_text(content.tools)
-            finder = self._finder(source.chat_template, bool(tools))
+            finder = self._finder(source.chat_template, bool(content.tools))
             split_turns = source.split_turns is not False and not source.chosen
-            examples = finder.examples(Conversation(messages, tools), counts, split_turns=split_turns)
+            examples = finder.examples(self._conversation_as_text(content), counts, split_turns=split_turns)
         return [
             each._replace(text=trimmed) if (trimmed := each.text.rstrip()).endswith(self.eos_text) else each
             for each in examples
@@ -77,6 +78,20 @@ class SupervisedEncoder:
     def learned_bytes(self, example: Marked) -> int:
         answers = "".join(self.special.sub("", example.text[start:stop]) for start, stop in example.spans)
         return len(answers.encode(errors="ignore"))
+
+    def _mark_prompt(self, asked: Example | Conversation, source: Source) -> Marked:
+        """Nothing of it is learned. It ends with EOS as every document does, and that is no input."""
+        if isinstance(asked, Example):
+            text = self._joined(asked.prompt)
+        else:
+            text = self._finder(source.chat_template, bool(asked.tools)).prompt(self._conversation_as_text(asked))
+        return Marked(text + self.eos_text, [(0, 0)])
+
+    def _joined(self, parts: list[tuple[str, str]]) -> str:
+        return "".join(own + self._as_text(value) for own, value in parts)
+
+    def _conversation_as_text(self, conversation: Conversation) -> Conversation:
+        return Conversation(list(map(self._message_as_text, conversation.messages)), self._as_text(conversation.tools))
 
     def _is_open_ended(self, example: Marked) -> bool:
         """Whether the last answer runs to the end of the text without a token that ends it."""

@@ -1,5 +1,6 @@
 """The tokenize stage: pieces of text in, store entries out."""
 
+import json
 import shutil
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
@@ -9,10 +10,21 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from training.data.reading.documents import Document, Pair, RawRecord, Tokens, documents_of, read_records, reject
+from training.data.reading.conversations import Conversation
+from training.data.reading.documents import (
+    Document,
+    Pair,
+    Prompt,
+    RawRecord,
+    Tokens,
+    documents_of,
+    read_records,
+    reject,
+)
 from training.data.reading.fields import BadRecord
 from training.data.reading.pieces import CHAT_VERSION, READING_VERSION, SUMMARY, Extent, Piece
 from training.data.tokenizing.engines import EnginesDisagree, FastEngine, ReferenceEngine, fastest_engine
+from training.data.tokenizing.layout import HAS_FIELD
 from training.data.tokenizing.pipeline import load_pipeline
 from training.data.tokenizing.supervised import SupervisedEncoder
 from training.data.tokenizing.token_files import index_token_file
@@ -130,7 +142,7 @@ class PieceTokenizer:
         return Tokenized(ids, None, lengths, [each.hash for each in batch], [each.size for each in batch])
 
     def _answers(self, batch: list[Document], extent: Extent, source: Source, counts: Counter[str]) -> Tokenized | None:
-        examples, hashes = [], []
+        examples, hashes, records = [], [], []
         for document in batch:
             answers = document.content if isinstance(document.content, Pair) else [document.content]
             try:
@@ -142,9 +154,11 @@ class PieceTokenizer:
             else:
                 examples += marked
                 hashes += [document.hash] * len(marked)  # so a holdout takes all examples of a record or none
+                records.append(_for_rewards(document, counts))
         if not examples:
             return None
-        return Tokenized(*self.supervised.encode(examples), hashes, list(map(self.supervised.learned_bytes, examples)))
+        sizes = list(map(self.supervised.learned_bytes, examples))
+        return Tokenized(*self.supervised.encode(examples), hashes, sizes, "".join(records).encode())
 
     def _as_they_are(self, batch: list[Document], counts: Counter[str]) -> Tokenized:
         rows = [document.content for document in batch if isinstance(document.content, Tokens)]
@@ -152,6 +166,16 @@ class PieceTokenizer:
         ids, mask = (np.concatenate(arrays) for arrays in zip(*rows, strict=True))
         lengths = np.array([len(row.ids) for row in rows])
         return Tokenized(ids, mask, lengths, [each.hash for each in batch], [0] * len(rows))
+
+
+def _for_rewards(document: Document, counts: Counter[str]) -> str:
+    """Its line in the shard's records. Only a prompt has one."""
+    if not isinstance(document.content, Prompt):
+        return ""
+    asked, record = document.content
+    counts.update(HAS_FIELD + name for name in record)
+    prompt = asked.messages if isinstance(asked, Conversation) else document.plain_text()
+    return json.dumps([prompt, record], default=str) + "\n"
 
 
 _worker = cache(PieceTokenizer)

@@ -19,6 +19,7 @@ class Tokenized(NamedTuple):
     lengths: np.ndarray
     hashes: list[int]
     learned_bytes: list[int]
+    records: bytes = b""
 
 
 class ShardWriter:
@@ -38,6 +39,8 @@ class ShardWriter:
         if batch.mask is not None:
             self._append("mask", batch.mask)
             records["learned_tokens"] = np.add.reduceat(batch.mask, batch.lengths.cumsum() - batch.lengths, dtype=int)
+        if batch.records:
+            self._append("records", np.frombuffer(batch.records, "u1"))
         self.records.append(records)
         if sum(map(len, self.records)) >= SHARD_DOCUMENTS:
             self.finish_shard()

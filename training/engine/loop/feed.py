@@ -2,7 +2,8 @@
 
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import Any
 
 from training.data.batches.batches import TrainingBatches
 from training.data.batches.samples import MicroBatch, Sample
@@ -20,6 +21,14 @@ class Batch:
     tokens: int
     positions: dict[str, int]
     """Samples taken from each source once this batch is done."""
+    metrics: dict[str, float | None] = field(default_factory=dict)
+    """What was measured in making it."""
+    tables: dict[str, list[dict[str, Any]]] = field(default_factory=dict)
+    """Rows for the step's record, by the name of their table."""
+
+
+class NoBatch(UserError):
+    """A step's batch could not be made. All ranks raise it alike, so the steps before it can still be saved."""
 
 
 class Feed:
@@ -31,7 +40,8 @@ class Feed:
         self._reader = ThreadPoolExecutor(1)  # a thread, since a signal to the job would kill worker processes
         self._ahead: dict[int, Future[Batch]] = {}
 
-    def take(self, step: int) -> Batch:
+    def take(self, step: int) -> Batch | None:
+        """None if a signal has come before the batch was made."""
         ready = self._ahead.pop(step, None) or self._reader.submit(self.read, step)
         self._ahead = {step + 1: self._reader.submit(self.read, step + 1)}
         return ready.result()
@@ -39,8 +49,15 @@ class Feed:
     def read(self, step: int) -> Batch:
         samples = samples_of_step(self._trajectory, self._train, step)
         micro_batches = self._micro_batches(step, self._layout(step))
-        positions = self._batches.positions(range(samples.stop, samples.stop))
-        return Batch(micro_batches, *self._batches.counts(samples), positions)
+        return Batch(micro_batches, *self._batches.counts(samples), self.positions(step))
+
+    def positions(self, step: int) -> dict[str, int]:
+        stop = samples_of_step(self._trajectory, self._train, step).stop
+        return self._batches.positions(range(stop, stop))
+
+    def trial_batch(self, step: int) -> MicroBatch:
+        """One that is like the step's, and there at once."""
+        return self.read(step).micro_batches[0]
 
     def read_part(self, step: int, layout: list[tuple[int, int]]) -> list[MicroBatch]:
         """Other micro-batches than its own. The thread that reads ahead does it, since the two share their caches."""

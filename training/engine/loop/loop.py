@@ -25,7 +25,9 @@ class Observer(Protocol):
 
 def train(engine: Engine, feed: Feed, trajectory: Trajectory, steps_done: int, observer: Observer) -> None:
     for step in range(steps_done + 1, trajectory.steps + 1):
-        batch, lr = feed.take(step), learning_rate(trajectory, step)
+        if (batch := feed.take(step)) is None:
+            break
+        lr = learning_rate(trajectory, step)
         with observer.watching(step, batch) as before_update:
             result = engine.step(step, batch.micro_batches, batch.terms, lr, observer.flag, before_update)
         if not observer.after_step(step, lr, batch, result):

@@ -1,25 +1,21 @@
 """Before a run on preference pairs takes a step, its ranks score the pairs with the starting model."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack
 from itertools import chain, islice
-from typing import Any
 
 import torch
 import torch.distributed as dist
 
 from training.data.batches.references import References
 from training.data.batches.samples import MicroBatch, stack
-from training.engine.between_ranks import from_first_rank
+from training.engine.between_ranks import Gather, from_first_rank
 from training.engine.engine import Engine
 from training.engine.loop.feed import Feed
 from training.errors import notify
 from training.fingerprint import fingerprint
 from training.store.hashes import require_unchanged
 from training.store.run.spec import RunSpec
-
-# Collects a value from every rank. None means that the work is to be given up, because a signal has come.
-Gather = Callable[[Any], list[Any] | None]
 
 
 def provide_references(

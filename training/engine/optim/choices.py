@@ -10,8 +10,8 @@ from torch import Tensor
 from training.engine.optim.anyprecision import AnyPrecisionAdamW
 from training.engine.optim.apex import ApexAdamW
 from training.errors import UserError
-from training.model.user_code import load_definition
 from training.settings.optimizer import Optimizer
+from training.settings.user_code import load_definition
 
 Groups = list[dict[str, Any]]
 

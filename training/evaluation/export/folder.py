@@ -13,11 +13,11 @@ from transformers.utils.logging import disable_progress_bar
 from training.data.tokenizing.vocabulary import new_token_ids, read_vocabulary
 from training.errors import UserError
 from training.evaluation.unsharded.model import Weights, blank_model, restore
-from training.evaluation.unsharded.speech import stop_ids, stop_ids_of_base, tokenizer_as_trained
 from training.model.build import build_model, user_arguments
 from training.model.config import is_user_model, stored_values, unquantized
 from training.model.new_tokens import fold_shifts
 from training.model.on_disk import large_tensors_on_disk
+from training.model.speech import stop_ids, stop_ids_of_base, tokenizer_as_trained
 from training.settings.resolved import EngineSpec
 from training.settings.user_files import UserFiles
 from training.store.files import write_json

@@ -7,13 +7,14 @@ import torch
 
 from training.engine.process import forbid_tf32
 from training.evaluation.scores.loss import evaluate_loss, evaluated_pairs, kinds_of_weights, with_average, with_rows
+from training.evaluation.scores.rewards import evaluate_rewards
 from training.evaluation.scores.task_items import clean_scores, task_items
 from training.evaluation.scores.tasks import Answers, generate_samples, score_tasks
 from training.evaluation.unsharded.model import load_model
 from training.evaluation.unsharded.scorer import Scorer
-from training.evaluation.unsharded.speech import stop_ids, tokenizer_as_trained
 from training.evaluation.unsharded.weights import StoredWeights
 from training.fingerprint import fingerprint
+from training.model.speech import stop_ids, tokenizer_as_trained
 from training.settings.resolved import EngineSpec
 from training.store.attempts import setup_of
 from training.store.backends import read_backends
@@ -55,8 +56,10 @@ def evaluate_checkpoint(
         known = {row["source"] for row in before.rows}
 
         def measure(averaged: bool) -> dict[str, Any] | None:
-            sums = scorer.sums_of(load(averaged))
-            return evaluate_loss(spec, split, sums, by_document=has_items and not averaged, without=known)
+            options: dict[str, Any] = {"by_document": has_items and not averaged, "without": known}
+            if spec.engine.sample.is_sampled:
+                return evaluate_rewards(spec, split, checkpoint.step, lambda work: work(load(averaged)), **options)
+            return evaluate_loss(spec, split, scorer.sums_of(load(averaged)), **options)
 
         outcome = with_average(measure, spec)
         assert outcome

@@ -7,7 +7,7 @@ from typing import Any
 
 from training.data.batches.samples import MicroBatch
 from training.evaluation.scores.documents import DocumentLosses, Share
-from training.evaluation.scores.sets import EvaluationSet, evaluation_sets, read_seen, unseen_sets
+from training.evaluation.scores.sets import EvaluationSet, measured_sets
 from training.settings.samples import UNITS
 from training.store.ranking import AVERAGED, METHOD, UNSEEN, overall
 from training.store.run.spec import RunSpec, Split
@@ -32,29 +32,26 @@ def evaluate_loss(
 
     With `by_document` it also has `items`: by source, a row for each document that counts for the ranking.
     """
-    settings, seen, rows, items = spec.settings.evaluation, read_seen(spec.check, split), [], {}
+    settings, rows, items = spec.settings.evaluation, [], {}
     by_document &= split == "validation" and spec.engine.sample.unit == "tokens"
-    for prefix, sets in {"": evaluation_sets, UNSEEN: unseen_sets}.items():
-        for source, samples in sets(spec.data, split, settings.samples, seen).items():
-            if source in without:
-                continue
-            size, measured = settings.micro_batch_size, []
-            documents = DocumentLosses(samples) if by_document else None
-            for start in range(0, len(samples), size * ranks):
-                own = range(start + rank * size, min(start + (rank + 1) * size, len(samples)))
-                batch = samples.micro_batch(own.start, len(own)) if own else None
-                by_token: list[float] = []
-                summed = sums(batch, by_token if documents else None)
-                shares = documents.shares(own, by_token) if documents and batch else []
-                if (gathered := gather((summed, batch.terms if batch else 0, shares))) is None:
-                    return None
-                measured += gathered
-            if documents and rank == 0:
-                metric = "loss" if spec.engine.objective.is_plain else "cross_entropy"
-                shares = [share for _, _, each in measured for share in each]
-                items[source] = documents.rows(shares, source, metric, Path(spec.data.tokenizer))
-            metrics = _metrics(spec, samples, measured)
-            rows += [{"source": source, "metric": prefix + name, "value": value} for name, value in metrics.items()]
+    for prefix, source, samples in measured_sets(spec, split, without):
+        size, measured = settings.micro_batch_size, []
+        documents = DocumentLosses(samples) if by_document else None
+        for start in range(0, len(samples), size * ranks):
+            own = range(start + rank * size, min(start + (rank + 1) * size, len(samples)))
+            batch = samples.micro_batch(own.start, len(own)) if own else None
+            by_token: list[float] = []
+            summed = sums(batch, by_token if documents else None)
+            shares = documents.shares(own, by_token) if documents and batch else []
+            if (gathered := gather((summed, batch.terms if batch else 0, shares))) is None:
+                return None
+            measured += gathered
+        if documents and rank == 0:
+            metric = "loss" if spec.engine.objective.is_plain else "cross_entropy"
+            shares = [share for _, _, each in measured for share in each]
+            items[source] = documents.rows(shares, source, metric, Path(spec.data.tokenizer))
+        metrics = _metrics(spec, samples, measured)
+        rows += [{"source": source, "metric": prefix + name, "value": value} for name, value in metrics.items()]
     return {"loss": overall({"rows": rows}), "rows": rows} | METHOD | ({"items": items} if by_document else {})
 
 
@@ -96,9 +93,8 @@ def _metrics(spec: RunSpec, samples: EvaluationSet, measured: list[Measured]) ->
 
 def evaluated_pairs(spec: RunSpec, split: Split) -> Iterator[MicroBatch]:
     """Each as a micro-batch of its own."""
-    for sets in (evaluation_sets, unseen_sets):
-        for samples in sets(spec.data, split, spec.settings.evaluation.samples, read_seen(spec.check, split)).values():
-            yield from (samples.micro_batch(index, 1) for index in range(len(samples)))
+    for _, _, samples in measured_sets(spec, split):
+        yield from (samples.micro_batch(index, 1) for index in range(len(samples)))
 
 
 def cross_entropy_of(spec: RunSpec, means: dict[str, float]) -> float | None:

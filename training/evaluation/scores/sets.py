@@ -1,6 +1,6 @@
 """Validation and test sets: the first samples of a source, in file order."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from functools import cached_property
 from pathlib import Path
 
@@ -14,7 +14,8 @@ from training.settings.data import Data
 from training.settings.resolved import DataSpec
 from training.store.entries import is_whole
 from training.store.files import read_json
-from training.store.run.spec import Split
+from training.store.ranking import UNSEEN
+from training.store.run.spec import RunSpec, Split
 
 SEEN = "seen.json"
 Seen = dict[str, list[int]]
@@ -80,6 +81,16 @@ def unseen_sets(spec: DataSpec, split: Split, samples: int | None, seen: Seen) -
         for name, corpus in (evaluated_corpora(spec, split) if seen else {}).items()
         if name in seen and not is_held_out(corpus)
     }
+
+
+def measured_sets(
+    spec: RunSpec, split: Split, without: Collection[str] = ()
+) -> Iterator[tuple[str, str, EvaluationSet]]:
+    """Each with the prefix of its metrics, and its source."""
+    seen = read_seen(spec.check, split)
+    for prefix, sets in {"": evaluation_sets, UNSEEN: unseen_sets}.items():
+        found = sets(spec.data, split, spec.settings.evaluation.samples, seen)
+        yield from ((prefix, source, chosen) for source, chosen in found.items() if source not in without)
 
 
 def read_seen(check: Path, split: Split) -> Seen:

@@ -30,6 +30,8 @@ def run(data: DataSpec, runs: list[CheckedRun]) -> None:
     """For runs on the same data. Their models come first, as a mistake there shows without reading any."""
     if not (runs := [each for each in runs if not is_whole(each.entry)]):
         return
+    from training.engine.grpo.needs import check_rewards  # late: it needs torch
+
     models = list(map(_check_model, runs))
     with naming_run(runs[0].name):
         checked = DataCheck(data, runs[0].settings.evaluation.samples)
@@ -37,12 +39,13 @@ def run(data: DataSpec, runs: list[CheckedRun]) -> None:
     for each, model in zip(runs, models, strict=True):
         with naming_run(each.name):
             report = _report(each.settings, checked, model)
+            check_rewards(each.engine, data)
         require_unchanged(each.stamps)
         with committing(each.entry) as draft:
             write_json(draft / "check.json", report)
             write_json(draft / SEEN, checked.seen)
         if each is runs[0]:
-            _describe_data(report, with_epochs=len(runs) == 1)
+            _describe_data(report, "pairs" if data.settings.has_pairs else "documents", with_epochs=len(runs) == 1)
         for warning in report["warnings"]:
             warned.setdefault(warning, []).append(each.name)
     for warning, names in warned.items():
@@ -70,12 +73,12 @@ def _report(settings: Settings, data: DataCheck, model: dict[str, int]) -> dict[
     return {"batches_per_epoch": per_epoch, "steps": steps, **report, "model": model}
 
 
-def _describe_data(report: dict[str, Any], *, with_epochs: bool) -> None:
+def _describe_data(report: dict[str, Any], unit: str, *, with_epochs: bool) -> None:
     for row in report["curation"]:
         notify("{source}: {step} removed {documents_removed:,} of {documents_in:,} documents".format_map(row))
     for source in report["sources"]:
         epochs = f", {source['epochs']:.3g} epochs" if with_epochs and source["epochs"] is not None else ""
-        size = f"{source['documents']:,} documents, {source['tokens']:,} tokens"
+        size = f"{source['documents']:,} {unit}, {source['tokens']:,} tokens"
         aside = {
             "too long, and left out": source["too_long"],
             "like training data, and not counted": source.get("set_aside"),

@@ -69,7 +69,7 @@ def survey(
 
 
 def _load(reference: str) -> Callable:
-    from training.model.user_code import load_definition  # late: it imports transformers
+    from training.settings.user_code import load_definition  # late: it imports transformers
 
     return load_definition(reference, "filter")
 

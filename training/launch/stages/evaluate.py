@@ -14,7 +14,7 @@ from training.launch.side_jobs import IDLE_BYTES, SHARE_FOR_WEIGHTS, evaluated_b
 from training.store.checkpoints import Checkpoint, DamagedCheckpoint
 from training.store.files import read_checked_json, write_checked_json
 from training.store.hashes import require_unchanged
-from training.store.ranking import require_ranked_figure
+from training.store.ranking import overall, require_ranked_figure
 from training.store.retention import prune
 from training.store.run.inventory import Inventory, partial_key
 from training.store.run.items import items_key
@@ -88,8 +88,9 @@ def _evaluate(spec: RunSpec, checkpoint: Checkpoint, split: Split, gpus: int) ->
         notify(f"warning: run {spec.name}: the {outcome['lacks']} of step {checkpoint.step} failed: {failure}")
     if split == "validation" and "lacks" not in outcome:
         require_ranked_figure(outcome, spec.claim.ranking)
-    if outcome["loss"] is not None:
-        notify(f"{spec.name}: {split} loss at step {checkpoint.step}: {outcome['loss']:.4f}")
+    metric = "reward" if spec.engine.sample.is_sampled else "loss"
+    if (figure := overall(outcome, metric)) is not None:
+        notify(f"{spec.name}: {split} {metric} at step {checkpoint.step}: {figure:.4f}")
 
 
 def _in_one_line(error: Exception) -> str:

@@ -10,7 +10,7 @@ from training.errors import notify
 from training.launch.terminal.table import Status, cell
 
 PREFIX = "samerun: "
-VALIDATION = re.compile(r"(?P<run>.+): validation loss at step (?P<step>\d+): (?P<loss>[\d.]+|nan|inf)")
+VALIDATION = re.compile(r"(?P<run>.+): validation (?P<metric>loss|reward) at step (?P<step>\d+): (?P<value>\S+)")
 # A run gets a line when it enters the next of its parts, and one that takes long also gets a line every five minutes.
 PARTS_OF_ALL_RUNS, FEWEST_PARTS, LONGEST_SILENCE_SECONDS = 8, 2, 300
 
@@ -62,11 +62,12 @@ class Board:
     def progress(self, run: str, steps: int, progress: dict[str, Any]) -> None:
         """`progress` is an attempt's note of that name."""
         figures = {key: progress[key] for key in ("step", "loss", "tokens_per_second", "eta_seconds")}
-        status = self.update(run, steps=steps, **figures)
+        status = self.update(run, steps=steps, reward=progress.get("reward"), **figures)
         if self._is_due(run, "training", status["step"]):
             left = f"  {cell(status, 'eta_seconds')} left" if status["eta_seconds"] else ""
             speed = f"{cell(status, 'tokens_per_second')} tokens/s"
-            self.say(f"{run}: step {status['step']}/{steps}  loss {cell(status, 'loss')}  {speed}{left}")
+            figure = "loss" if status["reward"] is None else "reward"
+            self.say(f"{run}: step {status['step']}/{steps}  {figure} {cell(status, figure)}  {speed}{left}")
 
     def relay(self, line: str) -> None:
         """Takes a line of a job's log. Its error is left to whoever sees the job fail."""
@@ -75,7 +76,7 @@ class Board:
             run, step = found["run"], int(found["step"])
             is_latest = step >= self.runs[run].get("validation_step", 0)  # evaluations end in any order
             if is_latest:
-                self.update(run, validation_step=step, validation_loss=float(found["loss"]))
+                self.update(run, validation_step=step, **{f"validation_{found['metric']}": float(found["value"])})
             if self.is_verbose or (is_latest and self._is_due(run, "validation", step)):
                 self.say(message)
         elif line.startswith(PREFIX):

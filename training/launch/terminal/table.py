@@ -17,10 +17,13 @@ COLUMNS: dict[str, tuple[str, Callable[[Any], str]]] = {
     "loss": ("loss", "{:.4f}".format),
     "eta_seconds": ("time left", lambda seconds: str(timedelta(seconds=round(seconds)))),
     "validation_loss": ("validation", "{:.4f}".format),
+    "reward": ("reward", "{:.4f}".format),
+    "validation_reward": ("validation reward", "{:.4f}".format),
     "tokens_per_second": ("tokens/s", "{:,.0f}".format),
 }
-WHILE_TRAINING = ("run", "state", "step", "steps", "loss", "validation_loss", "tokens_per_second", "eta_seconds")
-AT_THE_END = ("run", "state", "step", "steps", "loss", "validation_loss")
+REWARDS = ("reward", "validation_reward")  # shown only where a run has them
+AT_THE_END = ("run", "state", "step", "steps", "loss", "validation_loss", *REWARDS)
+WHILE_TRAINING = (*AT_THE_END, "tokens_per_second", "eta_seconds")
 # Where there is no room for all runs, these are shown first.
 NOTEWORTHY = ("failed", "running", "starting", "diverged", "unknown", "queued", "stopped", "waiting")
 
@@ -36,6 +39,7 @@ def aligned(rows: list[list[str]]) -> list[str]:
 
 def run_table(runs: Sequence[Status], keys: Sequence[str]) -> list[str]:
     """A line of titles, and a line for each run."""
+    keys = [key for key in keys if key not in REWARDS or any(run.get(key) is not None for run in runs)]
     return aligned([[COLUMNS[key][0] for key in keys], *([cell(run, key) for key in keys] for run in runs)])
 
 

@@ -129,6 +129,7 @@ def _yardstick(run: PlannedRun) -> dict[str, Any]:
     """What a validation loss depends on, apart from the model."""
     settings, data = run.spec.settings, run.spec.settings.data
     held_out = data.training_sources() if data.holdout else []
+    rewards = [settings.objective.rewards, settings.answer_tokens]  # its other settings play no part in a validation
     return {
         "data.validation": run.prepared.source_identities(data.validation),
         "data.holdout": data.holdout,
@@ -140,7 +141,7 @@ def _yardstick(run: PlannedRun) -> dict[str, Any]:
         "data.batching": [data.batching_of(name) for name in held_out + data.validation],
         "evaluation.rank_by": settings.ranking,
         "evaluation.samples": settings.evaluation.samples,
-        "objective": run.prepared.objective_identity,
+        "objective": rewards if settings.objective.samples else run.prepared.objective_identity,
     }
 
 

@@ -21,9 +21,13 @@ def keeps_items(spec: RunSpec, step: int) -> bool:
     return step == spec.trajectory.steps or step in spec.claim.branches
 
 
+def on_one_line(text: str) -> str:
+    return "".join(each if each.isprintable() else repr(each)[1:-1] for each in text)
+
+
 def as_cell(text: str) -> str:
-    """On one line, and such that no spreadsheet takes it for a formula."""
-    text = "".join(each if each.isprintable() else repr(each)[1:-1] for each in text)
+    """Such that no spreadsheet takes it for a formula."""
+    text = on_one_line(text)
     return f"'{text}" if text.startswith(("=", "+", "-", "@")) else text
 
 

@@ -10,10 +10,10 @@ from training.store.run.inventory import Inventory
 from training.store.run.spec import multiples
 
 
-def step_rows(run: Inventory, table: str) -> Iterator[Row]:
+def step_rows(run: Inventory, table: str, after: int = 0) -> Iterator[Row]:
     """The committed rows of a table such as `metrics.csv`, then those that a live attempt has written since."""
-    yield from run.chain.rows(table)
-    committed = run.chain.head.step if run.chain.head else 0
+    yield from run.chain.rows(table, after)
+    committed = max(run.chain.head.step if run.chain.head else 0, after)
     for attempt in run.spec.job.attempts()[-1:]:
         for draft in [] if attempt.fenced else sorted(attempt.staging.glob(f"*/{table}")):
             with suppress(FileNotFoundError):  # it is being committed

@@ -39,7 +39,7 @@ class DataCheck:
         for name in dict.fromkeys([*settings.training_sources(), *(name for _, name in evaluated)]):
             self._curation += _curation_of(name, spec)
             require_all_read(name, spec)
-            _require_room(name, Corpus(spec.sources[name]), settings)
+            _require_room(name, Corpus(spec.sources[name]), settings, spec.answer_tokens)
         for name in settings.training_sources():
             _require_choice_of_batching(name, Corpus(spec.sources[name]), settings)
         self._spec, self._batches = spec, TrainingBatches(spec)
@@ -58,15 +58,16 @@ class DataCheck:
                 self.seen[split][name] = seen.tolist()
                 if is_held_out(corpus):
                     chosen, copies, nearly = unseen, copies[:0], nearly[:0]
-            overlap = {"also_in_training": len(copies), "nearly_in_training": len(nearly)}
-            overlap["set_aside"] = len(self.seen[split].get(name, []))
+            counted = {"also_in_training": copies, "nearly_in_training": nearly}
+            counted["set_aside"] = np.array(self.seen[split].get(name, []))
+            overlap = {key: len(np.unique(numbers // settings.sample.rows)) for key, numbers in counted.items()}
             self._evaluation_rows.append(_row(spec, name, split, chosen.samples, len(chosen)) | overlap)
             self._corpora.setdefault(name, chosen.corpus)
         self._fitting_rows = math.inf
         """The smallest embedding that all ids have been found to fit."""
 
     def batches_per_epoch(self, batch_size: int) -> int:
-        return max(sum(map(len, self._batches.samples.values())) // batch_size, 1)
+        return max(sum(map(len, self._batches.samples.values())) * self._spec.repeats // batch_size, 1)
 
     def report(
         self, embedding_rows: int, samples: int, weights: dict[str, float] | list[str] | None = None
@@ -78,7 +79,7 @@ class DataCheck:
                 _check_ids(name, corpus, embedding_rows)
             self._fitting_rows = embedding_rows
         rows, mixture = [], self._batches.mixed_by(weights or spec.settings.mixture)
-        for name, taken in mixture.taken(samples).items():
+        for name, taken in mixture.taken(samples // spec.repeats).items():
             source, share = self._batches.samples[name], float(mixture.shares[name])
             rows.append(_row(spec, name, "train", source, taken) | {"share": share, "epochs": taken / len(source)})
         rows += self._evaluation_rows
@@ -88,10 +89,14 @@ class DataCheck:
             "curation": self._curation,
             "token_bytes": sum(file.stat().st_size for entry in entries for file in Path(entry).iterdir()),
             "warnings": list(data_warnings(spec, rows)),
-            "examples": {
-                name: render_document(corpus.document(0), Path(spec.tokenizer)) for name, corpus in corpora.items()
-            },
+            "examples": {name: _first_document(corpus, spec) for name, corpus in corpora.items()},
         }
+
+
+def _first_document(corpus: Corpus, spec: DataSpec) -> str:
+    document = corpus.document(0)
+    end = document.stop - spec.settings.sample.is_sampled  # the model is not given the EOS after a prompt
+    return render_document(document._replace(stop=end), Path(spec.tokenizer))
 
 
 def _row(spec: DataSpec, name: str, role: str, samples: Samples, taken: int) -> dict[str, Any]:
@@ -111,7 +116,7 @@ def _row(spec: DataSpec, name: str, role: str, samples: Samples, taken: int) -> 
     return {
         "source": name,
         "role": role,
-        "documents": corpus.documents,
+        "documents": corpus.documents // samples.kind.rows,
         "tokens": corpus.tokens,
         "share": None,
         "tokens_taken": tokens_taken,
@@ -137,16 +142,17 @@ def _curation_of(name: str, spec: DataSpec) -> list[dict[str, Any]]:
     return rows
 
 
-def _require_room(name: str, corpus: Corpus, settings: Data) -> None:
+def _require_room(name: str, corpus: Corpus, settings: Data, answer_tokens: int) -> None:
     count = 0 if settings.batching_of(name) == "packing" else len(too_long(corpus, settings))
     if count > settings.max_too_long * corpus.documents:
-        lengths = corpus.lengths(0, corpus.documents).reshape(-1, settings.sample.rows).max(axis=1) - 1
+        lengths = corpus.lengths(0, corpus.documents).reshape(-1, settings.sample.rows).max(axis=1) - 1 + answer_tokens
         enough = np.sort(lengths)[-1 - int(settings.max_too_long * len(lengths))]
         raise UserError(
             f"data.sequence_length: {count // settings.sample.rows:,} of the {len(lengths):,} examples of {name} "
-            f"are longer than {settings.sequence_length}, and would be left out. {enough} would do, and "
-            f"{lengths.max()} takes them all. To go on without them, raise data.max_too_long above "
-            f"{count / corpus.documents:.2f}"
+            f"are longer than {settings.sequence_length + answer_tokens}"
+            f"{' with objective.max_new_tokens' if answer_tokens else ''}, and would be left out. "
+            f"{enough} would do, and {lengths.max()} takes them all. To go on without them, raise "
+            f"data.max_too_long above {count / corpus.documents:.2f}"
         )
 
 
@@ -179,7 +185,7 @@ def _require_targets(spec: DataSpec, name: str, split: Split, chosen: Evaluation
 
 
 def _require_answers(name: str, samples: Samples, count: int) -> None:
-    if not any(learned(samples[index]).any() for index in range(count)):
+    if not samples.kind.is_sampled and not any(learned(samples[index]).any() for index in range(count)):
         raise UserError(
             f"data.sources.{name}: no sample has a token to learn within data.sequence_length {samples.length}"
         )

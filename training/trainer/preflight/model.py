@@ -7,6 +7,7 @@ from torch import nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode
 
+from training.engine.grpo.needs import require_cache
 from training.engine.optim.choices import check_optimizer, state_bytes
 from training.engine.optim.groups import treatments
 from training.engine.optim.muon import matrix_names
@@ -41,6 +42,8 @@ def describe_model(spec: EngineSpec) -> dict[str, int]:
     weights_bytes += 4 * sum(parameter.numel() for parameter in trained) if spec.train.ema else 0
     check_objective(spec, embedding_rows(spec, model))
     _require_balancing(spec, model)
+    if spec.sample.is_sampled:
+        require_cache(model)
     teacher = check_teacher(spec) if spec.teacher else None
     return ({"teacher_parameters": count_parameters(teacher)} if teacher else {}) | {
         "embedding_rows": embedding_rows(spec, model),
@@ -82,7 +85,7 @@ def _embedding_parameters(model: nn.Module) -> int:
 
 
 def _all_flops_per_token(spec: EngineSpec, skeleton: Any, teacher: Any) -> int:
-    """With the teacher or the reference model. Pairs are scored once, so later epochs cost less."""
+    """With the teacher, the reference model and the sampling. Pairs are scored once, so later epochs cost less."""
     if is_user_model(spec):
         forward = _forward_flops(spec, skeleton)
         trained = sum(each.numel() for each in trainable(skeleton).values()) / count_parameters(skeleton)
@@ -91,7 +94,8 @@ def _all_flops_per_token(spec: EngineSpec, skeleton: Any, teacher: Any) -> int:
         own = flops_per_token(skeleton, spec.sequence_length)
         forward = _inference_flops(skeleton, spec.sequence_length)
     of_teacher = _inference_flops(teacher, spec.sequence_length) if teacher else 0
-    return own + forward * spec.sample.has_reference + of_teacher
+    passes = spec.sample.has_reference + spec.sample.is_sampled + spec.objective.needs_starting_model
+    return own + forward * passes + of_teacher
 
 
 def _inference_flops(model: Any, length: int) -> int:

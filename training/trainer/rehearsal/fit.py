@@ -6,12 +6,15 @@ from typing import Any
 
 from training.devices.catalog import GIB, Gpu
 from training.engine.backends import resolve_backends
+from training.engine.grpo.needs import sampling_bytes, starting_model_bytes
 from training.engine.hardware import GPU_LIBRARIES, Hardware
 from training.engine.micro_batch import estimate_memory, sample_tokens
+from training.engine.sharding import ranks_per_replica
 from training.errors import UserError
 from training.fingerprint import fingerprint
 from training.settings.merging import LENGTHS
 from training.settings.resolved import EngineSpec
+from training.settings.samples import SEQUENCE
 from training.trainer.preflight.model import describe_model
 from training.trainer.rehearsal.make_believe import first_rank_of
 from training.trainer.rehearsal.memory import peak_bytes
@@ -60,7 +63,7 @@ class Placement:
         free = {"seed": True, "train": set(LENGTHS), "optimizer": {"lr", "betas", "weight_decay"}}
         key = fingerprint(self.spec.model_dump(mode="json", exclude=free), repr(self.hardware), self.nodes)  # type: ignore[arg-type]
         if key not in _needs:
-            _needs[key] = self._rehearse()
+            _needs[key] = self._with_sampling(*self._rehearse())
         return _needs[key]
 
     def smallest_change(self) -> str | None:
@@ -73,27 +76,44 @@ class Placement:
 
     def verdict(self) -> str:
         """For a run that does not fit."""
-        change = self.smallest_change()
+        change, fewer = (
+            self.smallest_change(),
+            "a smaller objective.sampling_batch_size, " * self.spec.sample.is_sampled,
+        )
         return (
             f"a device needs {'' if self.need().rehearsed else 'about '}{gibibytes(self.need().bytes)}, and the "
             f"{self.hardware.name} has room for {gibibytes(USABLE_FRACTION * self.hardware.memory)}. "
-            + (f"It fits with {change}" if change else "Take a smaller model, shorter sequences or larger devices")
+            + (
+                f"It fits with {change}"
+                if change
+                else f"Take a smaller model, {fewer}shorter sequences or larger devices"
+            )
         )
 
-    def _rehearse(self) -> Need:
+    def _rehearse(self) -> tuple[Need, str]:
+        """Also returns the precision."""
         with first_rank_of(self.ranks, "cuda" if self.hardware.capability else "cpu") as device:
             backends = resolve_backends(self.spec, self.hardware, None)
             rows, compiled = backends.micro_batch_size, backends.compile
             if not self.spec.model.quantization:  # bitsandbytes reads the weights to pack them
                 try:
-                    return Need(peak_bytes(self.spec, backends, device), rows, True, compiled)
+                    return Need(peak_bytes(self.spec, backends, device), rows, True, compiled), backends.precision
                 except UserError:
                     raise
                 except Exception:  # a model may do anything with values, and fake tensors have none
                     pass
         state, per_token = estimate_memory(self.spec, backends.precision, self.ranks)
         state *= {None: 1, "8bit": 1 / 2, "4bit": 1 / 4}[self.spec.model.quantization]
-        return Need(int(state + per_token * rows * sample_tokens(self.spec)), rows, False, compiled)
+        return Need(int(state + per_token * rows * sample_tokens(self.spec)), rows, False, compiled), backends.precision
+
+    def _with_sampling(self, need: Need, precision: str) -> Need:
+        """Sampling comes before a step, and so takes the room of its activations."""
+        if not self.spec.sample.is_sampled:
+            return need
+        state = estimate_memory(self.spec, precision, self.ranks)[0]
+        reference = starting_model_bytes(self.spec, precision) // ranks_per_replica(self.spec, self.ranks)
+        sampling = int(state) + sampling_bytes(self.spec, precision)
+        return replace(need, bytes=max(need.bytes, sampling) + reference)
 
     def _changes(self) -> Iterator[tuple[str, "Placement"]]:
         """From the one that costs least speed to the one that costs most. Hopeless kinds are passed over."""
@@ -137,7 +157,7 @@ class Placement:
             describe_model(spec)
         except UserError:
             return False
-        return not spec.sample.has_reference
+        return spec.sample == SEQUENCE
 
     def _fits(self) -> bool:
         return self.need().fits(self.hardware.memory)

@@ -8,7 +8,7 @@ import torch
 from torch import nn
 from torch.distributed._tools.mem_tracker import MemTracker
 
-from training.data.batches.samples import MicroBatch
+from training.data.batches.samples import MicroBatch, Sampled
 from training.engine.engine import Engine
 from training.engine.optim.sharded import local
 from training.model.attention import stock_implementation
@@ -74,7 +74,10 @@ def blank_batches(engine: Engine) -> list[MicroBatch]:
     tokens = np.zeros((rows, length), dtype=np.int64)
     positions = np.tile(np.arange(length), (rows, 1)) if spec.isolate_documents else None
     reference = np.zeros(rows, np.float32) if spec.sample.has_reference else None
-    return [MicroBatch(tokens, tokens, positions, spec.sample.rows > 1, reference) for _ in engine.micro_batches()]
+    sampled = Sampled(*np.zeros((3, tokens.size), np.float32)) if spec.sample.is_sampled else None
+    return [MicroBatch(tokens, tokens, positions, spec.sample.rows > 1, reference, sampled)] * len(
+        engine.micro_batches()
+    )
 
 
 def _phase_peaks(spec: EngineSpec, backends: Backends, device: torch.device, depth: int) -> dict[Any, int]:

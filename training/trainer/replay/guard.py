@@ -4,9 +4,8 @@ from typing import NoReturn
 
 import torch.distributed as dist
 
-from training.engine.between_ranks import from_first_rank
+from training.engine.between_ranks import Gather, from_first_rank
 from training.engine.engine import Engine, StepResult
-from training.engine.loop.references import Gather
 from training.errors import UserError
 from training.store.attempts import setup_of
 from training.store.checkpoints import Checkpoint

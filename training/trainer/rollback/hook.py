@@ -5,10 +5,9 @@ import math
 import torch.distributed as dist
 
 from training.data.batches.sizes import batch_size_at
-from training.engine.between_ranks import from_first_rank
+from training.engine.between_ranks import Gather, from_first_rank
 from training.engine.engine import Engine, StepResult
 from training.engine.loop.feed import Feed
-from training.engine.loop.references import Gather
 from training.engine.loop.rollback import RecentLosses, after_all_rollbacks, roll_back
 from training.errors import notify
 from training.store.checkpoints import Checkpoint
