@@ -71,9 +71,9 @@ def trl(seat: Seat, next_turn: Callable[[], None]) -> None:
         def on_step_end(self, *_: Any, **__: Any) -> None:
             next_turn()
 
-    sizes = {"per_device_train_batch_size": GROUP, "gradient_accumulation_steps": ANSWERS // GROUP}
+    sizes: dict[str, Any] = {"per_device_train_batch_size": GROUP, "gradient_accumulation_steps": ANSWERS // GROUP}
     sizes |= {"num_generations": GROUP, "max_completion_length": NEW_TOKENS}
-    quiet = {"report_to": [], "save_strategy": "no", "logging_strategy": "no", "disable_tqdm": True}
+    quiet: dict[str, Any] = {"report_to": [], "save_strategy": "no", "logging_strategy": "no", "disable_tqdm": True}
     config = GRPOConfig(str(seat.folder), use_cpu=True, **sizes, **quiet, **seat.settings)
     GRPOTrainer(MODEL, spread, config, Dataset.from_list(records()), callbacks=[TakingTurns()]).train()
 

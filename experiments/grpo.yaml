@@ -25,4 +25,5 @@ runs:
       name: grpo
       rewards: [{function: exact_match, field: largest}]
       max_new_tokens: 4
+      beta: 0.05 # without it, the model settles on 9 and 8 and stops trying other digits
     optimizer.lr: 3e-4

@@ -9,7 +9,8 @@ from pathlib import Path
 def write_digits(file: Path) -> None:
     chooser, lines = random.Random(0), []
     for digits in chooser.sample(list(permutations(range(10), 5)), 10_000):
-        record = {"digits": " ".join(map(str, digits)), "largest": max(digits), "guess": chooser.choice(digits)}
+        guess = chooser.choice([digits[0], *digits])  # the first is the likeliest
+        record = {"digits": " ".join(map(str, digits)), "largest": max(digits), "guess": guess}
         lines.append(json.dumps(record) + "\n")
     file.parent.mkdir(exist_ok=True)
     file.write_text("".join(lines))

@@ -61,7 +61,9 @@ def step_of_trl(folder, start, tokenizer, options):
     rewards = [lambda scores=scores, **_: scores for scores in SCORES]
     words = AutoTokenizer.from_pretrained(tokenizer, pad_token="w1")
     trainer = GRPOTrainer(folder, rewards, config, Dataset.from_list(records), None, words, rollout_func=given)
-    trainer.ref_model, trainer.current_gradient_accumulation_steps = AutoModelForCausalLM.from_pretrained(start), 1
+    if trainer.ref_model:
+        trainer.ref_model.load_state_dict(AutoModelForCausalLM.from_pretrained(start).state_dict())
+    trainer.current_gradient_accumulation_steps = 1
     trainer.model.train()
     loss = trainer.compute_loss(trainer.model, trainer._generate_and_score_completions(records))
     loss.backward()

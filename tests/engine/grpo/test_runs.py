@@ -87,7 +87,7 @@ def test_a_failing_reward_is_named_and_no_step_is_lost(rewarded_lab, new_lab, fa
     sixth = [row for row in rewarded_lab.table("answers.csv") if row["step"] == "6"]
     [group] = {row["group"] for row in sixth if row["prompt"] == json.dumps(prompt)}
     assert len(answer) % 2 and answer in [json.loads(row["answer"]) for row in sixth if row["group"] == group]
-    assert (lab.spec().trajectory.resume_step(), lab.attempts()) == (5, 1)
+    assert (lab.spec().trajectory.resume_step(), lab.attempts()) == (5, 2)  # as any error, it gets a second try
     if fault == "nan":
         (lab.folder / fault).unlink()
         lab.run_to_results()

@@ -48,6 +48,8 @@ def sample(
     """
     _, group, most_tokens = draws.shape
     device, accepted, cache_key = model.get_input_embeddings().weight.device, accepted_inputs(model), cache_name(model)
+    # The experts' balancing loss is for training, and fails beside a cache.
+    no_balancing = {"output_router_logits": False} if getattr(model.config, "output_router_logits", False) else {}
     width = max(map(len, prompts))
     ids = torch.tensor([[0] * (width - len(prompt)) + prompt for prompt in prompts], device=device)
     mask = torch.tensor([[0] * (width - len(prompt)) + [1] * len(prompt) for prompt in prompts], device=device)
@@ -59,7 +61,7 @@ def sample(
     for place in range(most_tokens):
         inputs = {"attention_mask": mask, "position_ids": positions, "logits_to_keep": 1, str(cache_key): cache}
         inputs = {name: value for name, value in inputs.items() if name in accepted}
-        output = model(input_ids=ids, use_cache=True, **inputs)
+        output = model(input_ids=ids, use_cache=True, **inputs, **no_balancing)
         logits, cache = output.logits[:, -1].float(), output[cache_key]
         chosen = _choose(logits if place else logits[rows], draws[going, place], temperature)
         for number, token, log_prob, entropy in zip(going, *chosen, strict=True):
