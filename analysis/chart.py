@@ -7,12 +7,12 @@ from typing import Literal, NamedTuple
 import pandas as pd
 
 Section = Literal[
-    "loss", "training", "objective", "probes", "experts", "seeds", "sources", "tasks", "sweeps", "scaling"
+    "reward", "loss", "training", "objective", "probes", "experts", "seeds", "sources", "tasks", "sweeps", "scaling"
 ]
 Scale = Literal["linear", "log"]
 Style = Literal["solid", "dashed", "dotted", "points", "rings"]
-# For a line that belongs to no one run.
-NEUTRAL_COLOUR = "#1c2430"
+# A colour always means a run. A line through several runs has this one, and is told from others by its symbol.
+NEUTRAL_COLOUR = "#475063"
 
 
 class Unrest(IntEnum):
@@ -33,11 +33,14 @@ class Point(NamedTuple):
 
 
 class Mark(NamedTuple):
-    """A run without a result. It is drawn at the top of the frame, and so does not set the axis."""
+    """A run without a final result. Without an earlier one either, it is drawn in a strip above the frame."""
 
     run: str
     x: float
     fate: str
+    y: float | None = None
+    step: int | None = None
+    """At which `y` was measured."""
 
 
 @dataclass
@@ -56,12 +59,15 @@ class Line:
     """Default: that of its first run."""
     unrest: Unrest = Unrest.CALM
     in_legend: bool = True
+    symbol: int = 0
+    tag: str = ""
+    """Written at its end."""
 
     @classmethod
-    def through(cls, label: str, points: list[Point], style: Style = "solid", colour: str | None = None) -> "Line":
+    def through(cls, label: str, points: list[Point], style: Style = "solid", symbol: int = 0) -> "Line":
         by_x = pd.Series([point.y for point in points], [point.x for point in points], dtype=float).groupby(level=0)
         runs = [point.run for point in points]
-        return cls(label, runs, by_x.mean(), spread=by_x.std(), points=points, style=style, colour=colour)
+        return cls(label, runs, by_x.mean(), None, by_x.std(), points, style, NEUTRAL_COLOUR, symbol=symbol)
 
 
 @dataclass
@@ -77,3 +83,5 @@ class Chart:
     """Places on the x axis and their labels. Default: round numbers."""
     marks: list[Mark] = field(default_factory=list)
     note: str = ""
+    is_share: bool = False
+    """Whether its values cannot leave the range from 0 to 1, and so its axis should not."""

@@ -32,20 +32,27 @@ def make_charts(experiment: Experiment) -> list[Chart]:
     runs = experiment.runs
     metric = "bits_per_byte" if are_compared_by_bytes(runs) else "loss"
     title = "Validation loss" if metric == "loss" else "Validation, bits per byte"
+    rewarded, plain = ([run for run in runs if run.is_rewarded is wanted] for wanted in (True, False))
     charts = [
-        _per_step("loss", "loss", "Training loss", runs, "loss"),
+        _per_step("reward", "reward", "Training reward", rewarded, "reward"),
+        _with_averaged("validation_reward", "reward", "Validation reward", rewarded, "reward"),
+        _per_step("loss", "loss", "Training loss", plain, "loss"),
         _with_averaged("validation_loss", "loss", title, runs, metric),
         *(_per_step(name, "training", words, runs, column) for column, (name, words) in TRAINING_CURVES.items()),
         *_objective(runs),
         *_monitored(runs),
-        _over_seeds("seeds_loss", "Training loss", runs, lambda run: run.means["loss"]),
+        _over_seeds("seeds_loss", "Training loss", plain, lambda run: run.means["loss"]),
+        _over_seeds("seeds_validation_reward", "Validation reward", rewarded, lambda run: _validation(run, "reward")),
         _over_seeds("seeds_validation_loss", title, runs, lambda run: _validation(run, metric)),
-        *_sources(runs, metric),
+        *_sources(runs, "reward" if rewarded else metric),
         *_tasks(runs),
         *sweep_charts(experiment),
     ]
     for chart in charts:
         chart.lines = [line for line in chart.lines if len(line.curve)]
+        chart.is_share = chart.section in ("reward", "objective", "tasks") and all(
+            line.curve.between(0, 1).all() for line in chart.lines
+        )
     return [chart for chart in charts if chart.lines]
 
 
@@ -86,7 +93,7 @@ def _with_averaged(
     name: str, section: Section, title: str, runs: list[Run], metric: str, source: str | None = None
 ) -> Chart:
     """The validation loss of the weights as trained, and that of their moving average."""
-    share = 0.5 if section == "loss" else 0.1
+    share = 0.5 if section in ("loss", "reward") else 0.1
     lines = [_line(run, _validation(run, metric, source), share, "loss") for run in runs]
     averaged = [_line(run, _validation(run, f"ema_{metric}", source), share, "loss") for run in runs]
     averaged = [replace(each, label=f"{each.label}, averaged weights", style="dashed") for each in averaged]
@@ -96,16 +103,14 @@ def _with_averaged(
 
 def _validation(run: Run, metric: str, source: str | None = None) -> pd.Series:
     """Of one source, or else the mean over all."""
-    if source is None:
-        return run.loss("validation", metric)
-    figures = run.by_source("validation", metric)
-    return figures[figures.index.get_level_values("source") == source].droplevel("source")
+    return run.loss("validation", metric) if source is None else run.of_source(source, metric)
 
 
 def _objective(runs: list[Run]) -> Iterator[Chart]:
-    for number, part in enumerate(dict.fromkeys(part for run in runs for part in run.parts)):
+    shown = {"reward"} if any(run.is_rewarded for run in runs) else set()
+    for number, part in enumerate(dict.fromkeys(part for run in runs for part in run.parts if part not in shown)):
         yield _per_step(f"part_{number}", "objective", f"Training {part}", runs, part)
-    measured = dict.fromkeys(metric for _, metric in _validated(runs, of_tasks=False))
+    measured = dict.fromkeys(metric for _, metric in _validated(runs, of_tasks=False) if metric not in shown)
     parts = [metric for metric in measured if metric not in SOURCE_METRICS and not metric.startswith(("ema_", UNSEEN))]
     for number, part in enumerate(parts):
         lines = [_line(run, _validation(run, part), 0.1) for run in runs]
@@ -127,18 +132,19 @@ def _over_seeds(name: str, title: str, runs: list[Run], curve: Callable[[Run], p
             mean, spread = curves.mean_and_spread([curves.means(curve(run), 2 * run.buckets) for run in group])
             unrest = max(_unrest(run, "loss") for run in group)
             lines.append(Line(label, [run.name for run in group], mean, spread=spread, unrest=unrest))
-    return Chart(name, "seeds", title, lines)
+    return Chart(name, "seeds", title, lines, note="mean over seeds; the band is ± one standard deviation")
 
 
 def _validated(runs: list[Run], *, of_tasks: bool) -> list[tuple[str, str]]:
-    """Pairs of source and metric. A task is a source without a `loss`."""
+    """Pairs of source and metric."""
     tables = (run.evaluations[run.evaluations.split == "validation"] for run in runs)
     pairs = dict.fromkeys(pair for rows in tables for pair in zip(rows.source, rows.metric, strict=True))
-    return [(source, metric) for source, metric in pairs if ((source, "loss") not in pairs) == of_tasks]
+    sources = {source for run in runs for source in run.sources}
+    return [(source, metric) for source, metric in pairs if (source not in sources) == of_tasks]
 
 
 def _sources(runs: list[Run], shown: str) -> Iterator[Chart]:
-    sources = [source for source, metric in _validated(runs, of_tasks=False) if metric == "loss"]
+    sources = dict.fromkeys(source for run in runs for source in run.sources)
     if len(sources) < 2:
         return
     for number, source in enumerate(sources):
@@ -158,4 +164,4 @@ def _tasks(runs: list[Run]) -> Iterator[Chart]:
         if error := (task, f"{metric}_stderr") in scores:
             for run, line in zip(runs, lines, strict=True):
                 line.spread = found.get((run.name, task, f"{metric}_stderr"), absent).reindex(line.curve.index)
-        yield Chart(f"task_{number}", "tasks", f"{task}: {metric}", lines, note="± one standard error" * error)
+        yield Chart(f"task_{number}", "tasks", f"{task}: {metric}", lines, note="bars: ± one standard error" * error)

@@ -2,12 +2,12 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from itertools import cycle
+from typing import Any
 
 import numpy as np
 import pandas as pd
 
-from analysis import study, summary
+from analysis import summary
 from analysis.chart import NEUTRAL_COLOUR, Chart, Line, Point, Unrest
 from analysis.results import Run
 from analysis.scaling import CannotFit, Fit, fit_law, points_of
@@ -60,18 +60,18 @@ def _span(values: pd.Series) -> np.ndarray:
     return np.geomspace(values.min() / 1.2, values.max() * 1.2, CURVE_POINTS)
 
 
-def _guide(label: str, x: np.ndarray, y: np.ndarray | list[float], colour: str, *, in_legend: bool = False) -> Line:
-    unrest = Unrest.NEVER_SETS_THE_TOP
-    return Line(label, [], pd.Series(y, x), style="dashed", colour=colour, unrest=unrest, in_legend=in_legend)
+def _guide(label: str, x: np.ndarray, y: np.ndarray | list[float], tag: str = "") -> Line:
+    """A curve of the law. One without a tag is named in the legend."""
+    looks: dict[str, Any] = {"style": "dashed", "colour": NEUTRAL_COLOUR, "unrest": Unrest.NEVER_SETS_THE_TOP}
+    return Line(label, [], pd.Series(y, x), in_legend=not tag, tag=tag, **looks)
 
 
 def _against_flops(table: pd.DataFrame, fit: Fit | None) -> Iterator[Line]:
-    for (size, rows), colour in zip(table.groupby("parameters"), cycle(study.PALETTE)):
-        yield Line.through(f"{compact(size)} parameters", _points(rows, "flops"), colour=colour)
+    for symbol, (size, rows) in enumerate(table.groupby("parameters")):
+        yield Line.through(f"{compact(size)} parameters", _points(rows, "flops"), symbol=symbol)
     if fit:
         budgets = _span(table.flops)
-        losses = [fit.best_for(budget)["loss"] for budget in budgets]
-        yield _guide("the law, at the best size", budgets, losses, NEUTRAL_COLOUR, in_legend=True)
+        yield _guide("the law, at the best size", budgets, [fit.best_for(budget)["loss"] for budget in budgets])
 
 
 def _isoflop(table: pd.DataFrame, fit: Fit | None) -> Iterator[Line]:
@@ -79,13 +79,12 @@ def _isoflop(table: pd.DataFrame, fit: Fit | None) -> Iterator[Line]:
     measured = [rows for rows in _by_budget(table) if rows.parameters.nunique() >= 3]
     budgets = [rows.flops.mean() for rows in measured] or np.geomspace(table.flops.min(), table.flops.max(), 4)
     for number, budget in enumerate(budgets):
-        label, colour = f"{scientific(float(budget))} FLOPs", study.PALETTE[number % len(study.PALETTE)]
+        label = f"{scientific(float(budget))} FLOPs"
         if measured:
-            yield Line.through(label, _points(measured[number], "parameters"), "points" if fit else "solid", colour)
+            yield Line.through(label, _points(measured[number], "parameters"), "points" if fit else "solid", number)
         if fit:
             sizes = _span(table.parameters)
-            losses = fit.law.loss(sizes, fit.tokens_for(budget, sizes))
-            yield _guide(f"the law at {label}", sizes, losses, colour, in_legend=not measured)
+            yield _guide(f"the law at {label}", sizes, fit.law.loss(sizes, fit.tokens_for(budget, sizes)), label)
 
 
 def _by_budget(table: pd.DataFrame) -> Iterator[pd.DataFrame]:
@@ -99,10 +98,10 @@ def _by_budget(table: pd.DataFrame) -> Iterator[pd.DataFrame]:
 def _fitted(table: pd.DataFrame, fit: Fit | None) -> Iterator[Line]:
     if not fit:
         return
-    for (size, rows), colour in zip(table.groupby("parameters"), cycle(study.PALETTE)):
+    for symbol, (size, rows) in enumerate(table.groupby("parameters")):
         label, tokens = f"{compact(size)} parameters", _span(rows.tokens)
-        yield Line.through(label, _points(rows, "tokens"), "points", colour)
-        yield _guide(f"the law at {label}", tokens, fit.law.loss(size, tokens), colour)
+        yield Line.through(label, _points(rows, "tokens"), "points", symbol)
+        yield _guide(f"the law at {label}", tokens, fit.law.loss(size, tokens), compact(size))
     if len(fit.held_out):
         predicted = fit.held_out.set_index("tokens").predicted.sort_index()
         yield Line("largest runs, predicted from the others", [], predicted, style="rings", colour=NEUTRAL_COLOUR)

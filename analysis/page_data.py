@@ -1,5 +1,6 @@
 """What the report's scripts draw from, as JSON."""
 
+import json
 from typing import Any
 
 import numpy as np
@@ -38,20 +39,25 @@ def _run_data(run: Run, colour: str) -> dict[str, Any]:
         "faults": run.faults,
         "slowNodes": run.slow_nodes,
         "events": events(run),
-        "norms": {
-            tensor: {
-                "parameters": list(table.index),
-                "steps": _numbers(table.columns, 12),
-                "log10": [_numbers(row, 3) for row in np.log10(table.where(table > 0)).to_numpy()],
-            }
-            for tensor, table in run.parameter_norms.items()
-        },
+        "norms": json.dumps(
+            {  # as text, which the page parses only for the run that is looked at
+                tensor: {
+                    "parameters": list(table.index),
+                    "steps": _numbers(table.columns, 12),
+                    "log10": [_numbers(row, 3) for row in np.log10(table.where(table > 0)).to_numpy()],
+                }
+                for tensor, table in run.parameter_norms.items()
+            },
+            separators=(",", ":"),
+        ),
     }
 
 
 def _line_data(chart: Chart, line: Line) -> dict[str, Any]:
     """A mean over runs is left to the page, because the reader chooses the runs."""
-    data = {key: getattr(line, key) for key in ("label", "runs", "style", "colour", "unrest", "in_legend")}
+    data = {
+        key: getattr(line, key) for key in ("label", "runs", "style", "colour", "unrest", "in_legend", "symbol", "tag")
+    }
     if line.points:
         return data | {"points": line.points}
     if chart.section == "seeds":
@@ -65,6 +71,6 @@ def _line_data(chart: Chart, line: Line) -> dict[str, Any]:
 
 
 def _numbers(values: Any, digits: int = 6) -> list[float | None]:
-    """Rounded, so that they are short in JSON, which has no NaN either."""
+    """Rounded, so that they are short in JSON, which has no NaN either. The page does not round them again."""
     rounded = (float(f"{value:.{digits}g}") for value in np.asarray(values, dtype=float).tolist())
     return [int(v) if abs(v) < 1e15 and v.is_integer() else v if np.isfinite(v) else None for v in rounded]

@@ -14,7 +14,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter, LogLocator, MaxNLocator, NullFormatter
 
 from analysis import study
-from analysis.chart import Chart, Line, Section
+from analysis.chart import NEUTRAL_COLOUR, Chart, Line, Section
 from analysis.charts import TRAINING_CURVES, make_charts
 from analysis.ladder import make_ladder
 from analysis.results import Experiment, Run, read_experiment
@@ -22,7 +22,7 @@ from analysis.summary import write_summary
 
 # Without dates and random ids, the same results give the same files.
 FORMATS: dict[str, dict[str, None]] = {"svg": {"Date": None}, "png": {}, "pdf": {"CreationDate": None}}
-FIGURES = {"validation_loss", *get_args(Section), *dict(TRAINING_CURVES.values())}
+FIGURES = {"validation_loss", "validation_reward", *get_args(Section), *dict(TRAINING_CURVES.values())}
 PANEL_INCHES = (3.5, 2.5)
 # How many characters fit side by side under a panel, and along its y axis.
 TICK_CHARACTERS, TITLE_CHARACTERS = 48, 36
@@ -33,12 +33,8 @@ LINE_STYLES: dict[str, dict] = {
     "points": {"linestyle": "", "marker": "o"},
     "rings": {"linestyle": "", "marker": "o", "markersize": 6, "markerfacecolor": "none", "markeredgewidth": 0.7},
 }
-MARKS = {
-    "diverged": ("x", "#c8344b"),
-    "blew up": ("^", "#c8344b"),
-    "failed": ("s", "#7d1c30"),
-    "halved": ("v", "#5f6b7a"),
-}
+MARKS = {"diverged": "x", "blew up": "^", "failed": "s", "halved": "v"}
+SYMBOLS = "oDP*phX<>"
 STYLE: dict = {
     "font.size": 8,
     "axes.spines.top": False,
@@ -72,7 +68,9 @@ def write_plots_of(experiment: Experiment, results: Path) -> None:
     if ladder := make_ladder(experiment.runs):
         charts += ladder.charts
     for chart in charts:
-        figures.setdefault(chart.name if chart.section in ("loss", "training") else chart.section, []).append(chart)
+        figures.setdefault(chart.name if chart.section in ("reward", "loss", "training") else chart.section, []).append(
+            chart
+        )
     for earlier in list(folder.iterdir()):
         if earlier.stem in FIGURES and earlier.suffix[1:] in FORMATS:
             earlier.unlink()
@@ -135,7 +133,7 @@ def _entries_per_row(legend: dict[str, Artist], inches: float) -> int:
 def _add_legend_above(axes: Axes, handles: dict[str, Artist]) -> float:
     """There it covers no point. Returns its height in inches."""
     per_row = _entries_per_row(handles, PANEL_INCHES[0] - 0.4)
-    axes.legend(handles.values(), handles, loc="lower left", bbox_to_anchor=(0, 1), ncols=per_row, columnspacing=1)
+    axes.legend(handles.values(), handles, loc="lower left", bbox_to_anchor=(0, 1.06), ncols=per_row, columnspacing=1)
     return 0.15 * math.ceil(len(handles) / per_row)
 
 
@@ -147,13 +145,15 @@ def draw_chart(axes: Axes, chart: Chart, runs: list[Run]) -> dict[str, Artist]:
     axes.set_xscale(chart.scale)
     for line in chart.lines:
         handle = _draw_line(axes, chart, line, line.colour or colours[line.runs[0]])
+        for x, points in study.group_by(line.points, lambda point: point.x).items():
+            axes.plot(x, line.curve[x], SYMBOLS[line.symbol % len(SYMBOLS)], color=colours[points[0].run], markersize=4)
         if line.in_legend:
             handles[_literal(line.label) + fates.get(line.label, "")] = handle
     _fit_to_calmest(axes, chart)
-    for fate, (marker, colour) in MARKS.items():
-        if places := [mark.x for mark in chart.marks if mark.fate == fate]:
-            at_top: dict[str, Any] = {"transform": axes.get_xaxis_transform(), "linestyle": "", "markersize": 4}
-            [handles[fate]] = axes.plot(places, [0.96] * len(places), marker=marker, color=colour, **at_top)
+    handles |= _draw_marks(axes, chart, colours)
+    is_averaged = any(line.means is not None and len(line.means) < len(line.curve) for line in chart.lines)
+    notes = [chart.note, "smoothed; faint: the extremes" * is_averaged]
+    axes.set_title(textwrap.fill("; ".join(filter(None, notes)), 70), fontsize=6, loc="right", color=NEUTRAL_COLOUR)
     axes.set(xlabel=_literal(chart.against or "Step"), ylabel=_literal(textwrap.fill(chart.title, TITLE_CHARACTERS)))
     if chart.against is None:
         axes.xaxis.set(major_locator=MaxNLocator(5, integer=True), major_formatter=EngFormatter(sep=""))
@@ -164,15 +164,25 @@ def draw_chart(axes: Axes, chart: Chart, runs: list[Run]) -> dict[str, Artist]:
     return handles
 
 
+def _draw_marks(axes: Axes, chart: Chart, colours: dict[str, str]) -> dict[str, Artist]:
+    """Those without a figure stand above the frame, where nothing reads as one."""
+    handles: dict[str, Artist] = {}
+    for mark in chart.marks:
+        above: dict[str, Any] = {"transform": axes.get_xaxis_transform(), "clip_on": False} if mark.y is None else {}
+        axes.plot(mark.x, 1.03 if mark.y is None else mark.y, MARKS[mark.fate], color=colours[mark.run], **above)
+        label = mark.fate if mark.y is None else f"{mark.fate}, at its last step"
+        [handles[label]] = axes.plot([], [], MARKS[mark.fate], color=NEUTRAL_COLOUR)
+    return handles
+
+
 def _fit_to_calmest(axes: Axes, chart: Chart) -> None:
     calmest = min(line.unrest for line in chart.lines)
     calm = [line.curve.max() for line in chart.lines if line.unrest == calmest]
     lowest = min(line.curve.min() for line in chart.lines)
     if len(calm) < len(chart.lines) and (margin := 0.05 * (max(calm) - lowest)):
         axes.set_ylim(lowest - margin, max(calm) + margin)
-    if chart.marks:
-        bottom, top = axes.get_ylim()
-        axes.set_ylim(bottom, top + 0.1 * (top - bottom))
+    if chart.is_share:
+        axes.set_ylim(max(axes.get_ylim()[0], -0.03), min(axes.get_ylim()[1], 1.03))
 
 
 def _label_ticks(axes: Axes, ticks: list[tuple[float, str]]) -> None:
@@ -205,6 +215,9 @@ def _draw_line(axes: Axes, chart: Chart, line: Line, colour: str) -> Artist:
     elif line.spread is not None:
         axes.errorbar(curve.index, curve, line.spread.fillna(0), color=colour, linestyle="none", linewidth=0.7)
     style: dict[str, Any] = {"color": colour, "marker": "o" if len(curve) <= 25 else ""} | LINE_STYLES[line.style]
+    style |= {"marker": SYMBOLS[line.symbol % len(SYMBOLS)]} if line.points else {}
+    if line.tag:
+        axes.annotate(line.tag, (curve.index[-1], curve.iloc[-1]), fontsize=5, ha="right", va="bottom", color=colour)
     return axes.plot(curve.index, curve.to_numpy(), **style)[0]
 
 

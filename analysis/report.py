@@ -10,24 +10,28 @@ from typing import Any
 from urllib.parse import quote
 
 import jinja2
-import numpy as np
 import pandas as pd
 import yaml
+from markupsafe import Markup
 from plotly.offline import get_plotlyjs
 
 from analysis import study, summary, text
+from analysis.candidates import Candidate
 from analysis.charts import make_charts
-from analysis.conclusion import Candidate, conclude
+from analysis.conclusion import conclude
+from analysis.halving import standings_of
 from analysis.ladder import make_ladder
 from analysis.page_data import events, page_data
 from analysis.paired import Difference, paired_differences, read_items
 from analysis.results import Experiment, Run, flatten, read_experiment
+from analysis.rollbacks import rollbacks_of
+from analysis.samples import answers_by_run, samples_by_prompt
+from analysis.tables import data_rows, figure_columns, score_columns
 
 PAGE = Path(__file__).with_name("page")
 # Joined into one script, in which each may use those before it.
 SCRIPTS = ("data", "view", "frame", "download", "keyboard", "curves", "results", "timeline", "norms", "tables", "main")
-SAMPLED_STEPS = 8
-PAIRED_SETTINGS = 5
+PAIRED_SETTINGS, SHOWN_ROWS = 5, 24
 
 
 def write_report(results: Path) -> None:
@@ -51,22 +55,34 @@ def render(experiment: Experiment, results: Path) -> str:
         charts += ladder.charts
     figures = {run.name: summary.figures(run) for run in runs}
     allocations = summary.distinct_allocations(runs)
-    conclusion = conclude(experiment) if len(runs) > 1 else None
+    conclusion = conclude(experiment, ladder.fit if ladder else None) if len(runs) > 1 else None
+    places = {
+        run.name: place for place, each in enumerate(conclusion.ranked if conclusion else []) for run in each.runs
+    }
     return _template().render(
         experiment=experiment,
         runs=runs,
+        # Of a large study only the first rows show at once, so there the best come first.
+        rows=sorted(runs, key=lambda run: places.get(run.name, len(runs))) if len(runs) > SHOWN_ROWS else runs,
+        shown_rows=SHOWN_ROWS,
+        best={name for name, place in places.items() if not place and len(set(places.values())) > 1},
         made=time.time(),
         states=Counter(run.fate for run in runs),
         conclusion=conclusion,
+        halving=standings_of(runs),
         paired=_against_the_best(conclusion.ranked) if conclusion else {},
         notices=study.notices(runs),
         settings=study.differing_settings(experiment),
         figures=figures,
-        by_bytes=summary.are_compared_by_bytes(runs),
+        columns=figure_columns(runs, figures),
+        scores=score_columns(runs),
+        samples=samples_by_prompt(runs),
+        answers=answers_by_run(runs),
         device_seconds=summary.device_seconds(allocations),
         goodput=summary.goodput(allocations),
         interrupted=len(summary.interruptions(allocations)),
         seeds=_seed_table(runs, figures),
+        by_bytes=summary.are_compared_by_bytes(runs),
         ladder=ladder,
         colours=study.colours(runs),
         files={run.name: _links(run, results) for run in runs},
@@ -104,8 +120,8 @@ def _template() -> jinja2.Template:
     )
     for_numbers = (text.decimal, text.whole, text.percent, text.compact, text.scientific, text.counted)
     for_units = (text.size, text.duration, text.moment)
-    for_settings = (text.setting_text, text.short_setting, name_parts, flatten)
-    for_runs = (study.hardware, events, summary.sizes, shown_samples, latest_evaluations)
+    for_settings = (text.setting_text, text.short_setting, name_parts, flatten, with_code)
+    for_runs = (study.hardware, events, summary.sizes, latest_evaluations, rollbacks_of, data_rows)
     environment.filters |= {each.__name__: each for each in (*for_numbers, *for_units, *for_settings, *for_runs)}
     environment.filters["yaml"] = lambda value: yaml.safe_dump(value, sort_keys=False, allow_unicode=True)
     environment.policies["json.dumps_kwargs"] = {"separators": (",", ":"), "allow_nan": False}
@@ -117,6 +133,12 @@ def name_parts(name: str) -> list[str]:
     return re.split(r"(?<=[,/])|(?<=[a-z][._])", name)
 
 
+def with_code(message: str) -> Markup:
+    """What stands between backticks is set as code."""
+    parts = re.split(r"`([^`]+)`", message)
+    return Markup().join(Markup("<code>{}</code>").format(part) if n % 2 else part for n, part in enumerate(parts))
+
+
 def _seed_table(runs: list[Run], figures: dict[str, dict[str, Any]]) -> list[dict[str, Any]]:
     rows = []
     for label, group in study.seed_groups(runs).items():
@@ -125,17 +147,6 @@ def _seed_table(runs: list[Run], figures: dict[str, dict[str, Any]]) -> list[dic
             counts = {"finished": len(table), "of": len(group)}
             rows.append({"label": label, **counts, "mean": table.mean(), "sd": table.std()})
     return rows
-
-
-def shown_samples(run: Run) -> dict[str, list[dict[str, Any]]]:
-    """Per prompt, newest first: the samples of a few steps spread over the run."""
-    steps = sorted({sample["step"] for sample in run.samples}, reverse=True)
-    shown = {steps[round(index)] for index in np.linspace(0, len(steps) - 1, min(len(steps), SAMPLED_STEPS))}
-    by_prompt: dict[str, list[dict[str, Any]]] = {}
-    for sample in sorted(run.samples, key=lambda sample: -sample["step"]):
-        if sample["step"] in shown:
-            by_prompt.setdefault(sample["prompt"], []).append(sample)
-    return by_prompt
 
 
 def latest_evaluations(run: Run) -> list[dict[str, Any]]:

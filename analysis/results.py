@@ -2,7 +2,7 @@
 
 import csv
 import json
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -24,10 +24,10 @@ NORMS = {"step": "int64", "parameter": "string", "tensor": "string", "mean": "do
 PROBES = {"step": "int64", "name": "string", "value": "double"}
 EXPERTS = {"step": "int64"} | dict.fromkeys(["balancing_loss", "max_load", "min_load"], "double")
 ABANDONED = {"rollback": "int64", "step": "int64", "loss": "double", "grad_norm": "double"}
-# What an evaluation's means are taken over: tokens, or pairs of answers.
-COUNTS = ("tokens", "pairs")
+# What an evaluation's means are taken over: tokens, pairs of answers, or prompts.
+COUNTS = ("tokens", "pairs", "prompts")
 UNSEEN = "unseen_"
-NORM_COLUMNS = 40
+NORM_COLUMNS, FEWEST_BUCKETS = 40, 60
 # A loss is above the first one if it is a tenth higher, and also by this many of its usual changes from step to step.
 LEAST_RISE, RISE_OVER_NOISE = 1.1, 4
 # A spike is this many times higher again.
@@ -63,6 +63,7 @@ class Run:
     samples: list[dict[str, Any]]
     experiment: str = ""
     """Set only where experiments are compared."""
+    _means: dict[tuple[str, str], pd.Series] = field(default_factory=dict, init=False)
 
     @property
     def state(self) -> str:
@@ -95,6 +96,17 @@ class Run:
         return self.loss("validation")
 
     @property
+    def is_rewarded(self) -> bool:
+        """Whether it learns by reward. Its loss then says nothing of the model."""
+        return self.setting("objective.name") == "grpo"
+
+    @cached_property
+    def sources(self) -> list[str]:
+        """Those that it was validated on. Whatever else has validation figures is a task."""
+        rows = self.evaluations
+        return list(rows.source[(rows.split == "validation") & rows.metric.isin(["loss", "prompts"])].unique())
+
+    @property
     def objective(self) -> dict[str, Any] | None:
         """Its settings. None for the plain cross-entropy."""
         objective = self.setting("objective") or {}
@@ -114,9 +126,16 @@ class Run:
 
     def loss(self, split: str, metric: str = "loss") -> pd.Series:
         """By step, the mean of `by_source`. NaN where any source's is; a step that lacks a source is left out."""
-        figures = self.by_source(split, metric).groupby("step")
-        mean = figures.mean().where(figures.count() == figures.size())
-        return mean[figures.size() == figures.size().max()]
+        if (split, metric) not in self._means:
+            figures = self.by_source(split, metric).groupby("step")
+            mean = figures.mean().where(figures.count() == figures.size())
+            self._means[split, metric] = mean[figures.size() == figures.size().max()]
+        return self._means[split, metric]
+
+    def of_source(self, source: str, metric: str) -> pd.Series:
+        """By step, a validation figure of one source or task."""
+        figures = self.by_source("validation", metric)
+        return figures[figures.index.get_level_values("source") == source].droplevel("source")
 
     def by_source(self, split: str, metric: str = "loss") -> pd.Series:
         """By step and source. Where training has seen a part of a source, the figure is that of the other part."""
@@ -136,7 +155,7 @@ class Experiment:
 def read_experiment(results: Path, other_runs: int = 0) -> Experiment:
     """`other_runs` are shown beside these, and so take their share of the report's size."""
     index = read_versioned(results / "experiment.json")
-    buckets = int(np.clip(BUCKETS_IN_ALL // max(len(index["runs"]) + other_runs, 1), 100, 2000))
+    buckets = int(np.clip(BUCKETS_IN_ALL // max(len(index["runs"]) + other_runs, 1), FEWEST_BUCKETS, 2000))
     runs = [read_run(results / "runs" / name, buckets) for name in index["runs"]]
     return Experiment(index["name"], runs, index["swept"])
 
@@ -158,6 +177,8 @@ def read_run(folder: Path, buckets: int) -> Run:
     manifest = read_versioned(folder / "manifest.json")
     parts = [name for name in read_header(folder / "metrics.csv") if name not in NO_PARTS]
     metrics = read_table(folder / "metrics.csv", METRICS | dict.fromkeys(parts, "double")).set_index("step")
+    if manifest["hardware"].get("device") == "cpu":  # stored figures of a CPU rest on a peak that did not hold
+        metrics["mfu"] = np.nan
     evaluations = read_table(folder / "evaluations.csv", EVALUATIONS)
     norms = read_table(folder / "norms.csv", NORMS)
     probes = read_table(folder / "probes.csv", PROBES).set_index("step").groupby("name", sort=False).value
@@ -165,7 +186,7 @@ def read_run(folder: Path, buckets: int) -> Run:
     abandoned = read_table(folder / "abandoned.csv", ABANDONED).set_index("step").groupby("rollback")
     weight_norm = norms[(norms.parameter == "total") & (norms.tensor == "weight")].set_index("step").l2
     full = {name: metrics[name] for name in (*CURVES, *parts)} | {"weight_norm": weight_norm}
-    ceiling = starting_ceiling(metrics.loss)
+    ceiling = np.inf if "groups_without_spread" in parts else starting_ceiling(metrics.loss)  # not under grpo
     end = metrics.loss.tail(max(5, len(metrics) // 10)).median()
     samples = folder / "samples.json"
     return Run(
@@ -181,7 +202,7 @@ def read_run(folder: Path, buckets: int) -> Run:
         spiked=bool(metrics.loss.max() > SPIKED * ceiling),
         clock=clock(metrics, buckets),
         evaluations=evaluations.drop_duplicates(["step", "split", "source", "metric"], keep="last"),
-        parameter_norms=parameter_norms(norms[norms.parameter != "total"]),
+        parameter_norms=parameter_norms(norms[norms.parameter != "total"], min(NORM_COLUMNS, buckets // 6)),
         probes={str(name): curves.extremes(values, buckets // 4) for name, values in probes},
         experts={str(name): curves.extremes(values, buckets // 4) for name, values in experts.items()},
         abandoned={int(number): rows for number, rows in abandoned},
@@ -242,10 +263,10 @@ def clock(metrics: pd.DataFrame, buckets: int) -> pd.DataFrame:
     return pd.concat([start, table.iloc[curves.bucket_edges(len(table), buckets)[1:] - 1]]).fillna(0)
 
 
-def parameter_norms(norms: pd.DataFrame) -> dict[str, pd.DataFrame]:
+def parameter_norms(norms: pd.DataFrame, columns: int) -> dict[str, pd.DataFrame]:
     """A column holds the highest value of the steps up to its own, since the column before."""
     steps = np.unique(norms.step)
-    ends = steps[np.unique(np.linspace(len(steps) - 1, 0, min(len(steps), NORM_COLUMNS)).round().astype(int))]
+    ends = steps[np.unique(np.linspace(len(steps) - 1, 0, min(len(steps), columns)).round().astype(int))]
     norms = norms.assign(step=ends[np.searchsorted(ends, norms.step)])
     return {
         str(tensor): rows.pivot_table("mean", "parameter", "step", aggfunc="max", sort=False).sort_index(axis=1)

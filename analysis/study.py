@@ -7,6 +7,7 @@ from functools import partial
 from typing import Any, TypeVar
 
 from analysis.results import Experiment, Run
+from analysis.rollbacks import rollbacks_of
 from analysis.text import listed, setting_text
 
 T = TypeVar("T")
@@ -14,7 +15,7 @@ T = TypeVar("T")
 INCIDENTAL = ("name", "store", "on_code_change", "resources", "tracking", "upload", "checkpoint", "monitor")
 SEED_IN_NAME = re.compile(r"[,_.+-]?\bseed=?\d+|_seed=?\d+")
 PALETTE = (
-    *("#2563b8", "#e0701a", "#1a9468", "#c8344b", "#7d55c7", "#0f9bb5", "#b58a00", "#cf5fa8", "#5f6b7a", "#7a9a1e"),
+    *("#2563b8", "#e0701a", "#1a9468", "#c8344b", "#7d55c7", "#0f9bb5", "#b58a00", "#cf5fa8", "#7a9a1e", "#8c2d8c"),
     *("#16356e", "#8f4410", "#0c5a40", "#7d1c30", "#472a80", "#6aa5f0", "#f2a65a", "#58c79b", "#f07f8f", "#b49af0"),
 )
 
@@ -92,9 +93,9 @@ def shared_name(runs: list[Run]) -> str:
 
 def yardstick(run: Run, ignored: tuple[str, ...]) -> dict[str, str]:
     """What a run's final loss was measured with. Two losses can be compared only if all of it is the same."""
-    fingerprints, rows = run.manifest["fingerprints"], run.evaluations
-    if len(run.validation):
-        sources = set(rows.source[(rows.split == "validation") & (rows.metric == "loss")])
+    fingerprints = run.manifest["fingerprints"]
+    rewards = [run.setting(f"objective.{key}") for key in ("rewards", "max_new_tokens")]
+    if sources := set(run.sources):
         samples = run.setting("evaluation.samples")
         text = [run.setting("data.holdout"), samples, samples and run.setting("data.sequence_length")]
     else:
@@ -102,7 +103,7 @@ def yardstick(run: Run, ignored: tuple[str, ...]) -> dict[str, str]:
     found = {
         "tokenizer": fingerprints["tokenizer"],
         "data that the loss is measured on": [sorted(fingerprints["data"].get(name, name) for name in sources), text],
-        "objective": run.objective,
+        "objective": rewards if run.is_rewarded else run.objective,
     }
     return {name: setting_text(value) for name, value in found.items() if name not in ignored}
 
@@ -138,9 +139,7 @@ def notices(runs: list[Run]) -> list[str]:
     ]
     if blown_up := [run for run in runs if run.fate == "blew up"]:
         found.append(f"{names(blown_up)} blew up: the training loss ended higher than it began.")
-    for run in runs:
-        if ways := [f"from step {each['detected_at']:,} to step {each['back_to']:,}" for each in run.rollbacks]:
-            found.append(f"{run.name} rolled back {' and '.join(ways)}, and skipped the batches around the spike.")
+    found += [rollback.in_words(run) for run in runs for rollback in rollbacks_of(run)]
     for warning in dict.fromkeys(warning for run in runs for warning in run.manifest["warnings"]):
         affected = [run for run in runs if warning in run.manifest["warnings"]]
         found.append(warning if len(affected) == len(runs) else f"{names(affected)}: {warning}")

@@ -15,7 +15,8 @@ from analysis.text import is_number, setting_text
 
 ORDINARY_ENDS = ("finished", "running", "diverged", "halved")
 TRAINING_LOSS, VALIDATION_LOSS, CROSS_ENTROPY = "training loss", "validation loss", "validation cross-entropy"
-BITS_PER_BYTE = "validation loss in bits per byte"
+BITS_PER_BYTE, TRAINING_REWARD = "validation loss in bits per byte", "training reward"
+UNVALIDATED = (TRAINING_LOSS, TRAINING_REWARD)
 
 
 def figures(run: Run) -> dict[str, Any]:
@@ -39,6 +40,17 @@ def figures(run: Run) -> dict[str, Any]:
         "flops": flops(run),
         "device_hours": device_seconds(run.manifest["allocations"]) / 3600,
         "bits_per_byte": last(run.loss("validation", "bits_per_byte").reindex(final.index)),
+    } | (_rewards(run) if run.is_rewarded else {})
+
+
+def _rewards(run: Run) -> dict[str, Any]:
+    validation = run.loss("validation", "reward")
+    final = validation[(validation.index > 0) & (run.state != "diverged")]
+    return {
+        "final_reward": last(run.curves.get("reward", final.iloc[:0])),
+        "final_validation_reward": last(final),
+        "final_validation_step": int(final.index[-1]) if len(final) else None,
+        "test_reward": last(run.loss("test", "reward")),
     }
 
 
@@ -48,6 +60,11 @@ def tokens(run: Run) -> int:
 
 def flops(run: Run) -> float:
     return float(run.manifest["flops_per_token"] or np.nan) * tokens(run)
+
+
+def rivals(runs: list[Run]) -> list[Run]:
+    """Those among which the best is sought. Runs that learn by reward are what any others prepare for."""
+    return [run for run in runs if run.is_rewarded] or runs
 
 
 def ranking_of(runs: list[Run]) -> dict[str, Any]:
@@ -74,7 +91,7 @@ def results_of(runs: list[Run]) -> tuple[str, dict[str, float]]:
 def losses_on_common_documents(runs: list[Run], kind: str) -> dict[str, float]:
     """Each run sets aside the validation documents that it has trained on. Empty unless those differ between them."""
     sources = [row for run in runs for row in (run.manifest.get("data") or {}).get("sources", [])]
-    if len(runs) < 2 or kind == TRAINING_LOSS or not any(row.get("set_aside") for row in sources):
+    if len(runs) < 2 or kind in UNVALIDATED or not any(row.get("set_aside") for row in sources):
         return {}
     metric = metric_of(runs[0], kind)
     is_cross_entropy = metric in ("cross_entropy", "bits_per_byte") or (metric == "loss" and not runs[0].objective)
@@ -95,6 +112,10 @@ def _own_results(runs: list[Run]) -> tuple[str, dict[str, float]]:
             f"{source}/{metric}" if source else BITS_PER_BYTE if metric == "bits_per_byte" else f"validation {metric}"
         )
         return kind, final_losses(runs, kind)
+    if runs and runs[0].is_rewarded:
+        return TRAINING_REWARD, {
+            run.name: reward for run in finished if np.isfinite(reward := figures(run)["final_reward"])
+        }
     if not (validated := [run for run in finished if len(run.validation)]):
         return TRAINING_LOSS, {run.name: run.final_loss for run in finished if np.isfinite(run.final_loss)}
     if are_compared_by_bytes(validated):
@@ -108,14 +129,19 @@ def _own_results(runs: list[Run]) -> tuple[str, dict[str, float]]:
 
 def final_losses(runs: list[Run], kind: str, *, averaged: bool = False) -> dict[str, float]:
     """The final validation loss by run name. A run whose last step still awaits its evaluation has none."""
-    losses = {}
-    for run in runs:
-        if run.fate == "finished":
-            metric = "ema_" * averaged + metric_of(run, kind)
-            step, (source, is_of_one, _) = run.manifest["step"], kind.partition("/")
-            figures = run.by_source("validation", metric) if is_of_one else run.loss("validation", metric)
-            losses[run.name] = float(figures.get((step, source) if is_of_one else step, np.nan))
-    return {name: loss for name, loss in losses.items() if np.isfinite(loss)}
+    finished = (run for run in runs if run.fate == "finished")
+    losses = {run.name: curve_of(run, kind, averaged=averaged).get(run.manifest["step"], np.nan) for run in finished}
+    return {name: float(loss) for name, loss in losses.items() if np.isfinite(loss)}
+
+
+def curve_of(run: Run, kind: str, *, averaged: bool = False) -> pd.Series:
+    """By step, this kind of validation figure."""
+    metric, (source, is_of_one, _) = "ema_" * averaged + metric_of(run, kind), kind.partition("/")
+    return run.of_source(source, metric) if is_of_one else run.loss("validation", metric)
+
+
+def higher_is_better(runs: list[Run]) -> bool:
+    return bool(ranking_of(runs).get("higher_is_better", runs and runs[0].is_rewarded))
 
 
 def are_compared_by_bytes(runs: list[Run]) -> bool:
@@ -142,9 +168,9 @@ def final_by_source(run: Run, kind: str = VALIDATION_LOSS) -> dict[str, float]:
 
 
 def task_scores(run: Run) -> dict[str, float]:
-    """At its last step, as TASK/METRIC. A task is a source without a loss."""
+    """At its last step, as TASK/METRIC."""
     rows = run.evaluations[(run.evaluations.split == "validation") & (run.evaluations.step == run.manifest["step"])]
-    rows = rows[~rows.source.isin(rows.source[rows.metric == "loss"])]
+    rows = rows[~rows.source.isin(run.sources)]
     return {f"{task}/{metric}": value for task, metric, value in zip(rows.source, rows.metric, rows.value, strict=True)}
 
 

@@ -20,8 +20,17 @@ def setting_text(value: Any) -> str:
 
 
 def short_setting(value: Any) -> str:
-    """A formula can give a setting seventeen digits."""
+    """Much as it is written in YAML, but a formula can give a number seventeen digits."""
+    if isinstance(value, dict):
+        given = (f"{key}: {_nested(item)}" for key, item in value.items() if item is not None)
+        return ", ".join(given) or "{}"
+    if isinstance(value, list):
+        return f"[{', '.join(map(_nested, value))}]"
     return f"{value:.6g}" if isinstance(value, float) else setting_text(value)
+
+
+def _nested(value: Any) -> str:
+    return f"{{{short_setting(value)}}}" if isinstance(value, dict) and value else short_setting(value)
 
 
 def listed(names: list[str], shown: int = 3) -> str:

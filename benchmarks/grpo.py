@@ -27,7 +27,8 @@ PROBLEM = (
     "{} away every day. How much does it earn in a week? Explain each step of your reasoning in detail."
 )
 REWARD = "def spread(completions, **_):\n    return [float(number % 3) for number in range(len(completions))]\n"
-TRL_OPTIONS = {"TRL, defaults": {}, "TRL, fp32 and no recomputation": {"bf16": False, "gradient_checkpointing": False}}
+# Its fastest on a CPU. By default it recomputes activations, and takes bf16, which many processors only emulate.
+TRL_OPTIONS = {"bf16": False, "gradient_checkpointing": False}
 
 
 def records() -> list[dict[str, Any]]:
@@ -79,9 +80,11 @@ def trl(seat: Seat, next_turn: Callable[[], None]) -> None:
 
 
 def prepare(ranks: int) -> Path:
-    from benchmarks.variations import planner_for
+    from training.launch.devices import settle_devices
     from training.plan.actions import PREPARATION
+    from training.plan.plan import Planner
     from training.plan.without_snakemake import run_without_snakemake
+    from training.settings.experiment import load_experiment
 
     Path("prompts.jsonl").write_text("".join(json.dumps(record) + "\n" for record in records()))
     Path("rewards.py").write_text(REWARD)
@@ -93,7 +96,7 @@ def prepare(ranks: int) -> Path:
         "resources": {"device": "cpu", "devices_per_node": ranks},
     }
     Path("config.yaml").write_text(yaml.safe_dump(settings))
-    run_without_snakemake(planner := planner_for({}), PREPARATION)
+    run_without_snakemake(planner := Planner(settle_devices(load_experiment(), "local")), PREPARATION)
     return (planner.folder / "runs" / "main.json").absolute()
 
 
@@ -104,8 +107,7 @@ def main() -> None:
         run = {"run": prepare(ranks)}
         seats = [Seat(shape, folder / "ours", ranks, run, rank, ranks) for rank in range(ranks)]
         contenders = {"samerun": Contender("benchmarks.grpo:ours", *seats)}
-        for label, options in TRL_OPTIONS.items():
-            contenders[label] = Contender("benchmarks.grpo:trl", Seat(shape, folder / label, ranks, options))
+        contenders["TRL"] = Contender("benchmarks.grpo:trl", Seat(shape, folder / "trl", ranks, TRL_OPTIONS))
         try:
             rounds = [{label: each.step().seconds for label, each in contenders.items()} for _ in range(1 + ROUNDS)]
         finally:

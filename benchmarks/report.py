@@ -1,58 +1,75 @@
-"""Size and build time of the report for a large study: `python -m benchmarks.report [--runs 20] [--steps 800000]`."""
+"""A large study's report: its size, and how long it takes to build and to open in Chromium.
+
+python -m benchmarks.report [--runs 200] [--steps 100000]
+"""
 
 import argparse
-import json
-import re
-import resource
-import subprocess
+import shutil
 import sys
 import tempfile
 import time
 from pathlib import Path
 
+from playwright.sync_api import sync_playwright
+
+from analysis.report import write_report
 from tests.analysis.made_up_results import write_experiment, write_run
 
-BUILD = "import pathlib, sys, analysis.report; analysis.report.write_report(pathlib.Path(sys.argv[1]))"
-MOST_MEGABYTES, MOST_SECONDS = 15, 60
+PAINTED = "() => new Promise(done => requestAnimationFrame(() => setTimeout(done)))"
+MOST_MEGABYTES, MOST_SECONDS_TO_OPEN = 20, 3
 
 
 def write_study(results: Path, runs: int, steps: int, spike_at: int) -> None:
-    """Learning rates by four seeds, with an evaluation and the norms of 150 parameters 400 times per run."""
+    """Learning rates by four seeds, with an evaluation and the norms of 150 parameters 100 times per run."""
     names = []
     for number in range(runs):
-        lr, seed = 2 ** (number // 4) / 10_000, number % 4
+        lr, seed = round(1e-4 * 100 ** (number // 4 * 4 / runs), 7), number % 4
         names.append(f"lr={lr},seed={seed}")
         spike = spike_at if number == 0 else None
-        write_run(results, names[-1], steps=steps, lr=lr, seed=seed, spike_at=spike, evaluations=401, parameters=150)
+        write_run(results, names[-1], steps=steps, lr=lr, seed=seed, spike_at=spike, evaluations=101, parameters=150)
     write_experiment(results, names, ("optimizer.lr", "seed"))
 
 
-def shows_spike(report: Path, step: int) -> bool:
-    data = json.loads(re.findall(r'id="data">(.*?)</script>', report.read_text("utf-8"))[0])
-    line = data["charts"][0]["lines"][0]
-    return line["x"][line["y"].index(max(line["y"]))] == step
+def open_in_browser(report: Path, spike_at: int) -> tuple[float, float, bool]:
+    """The seconds until the page can be read, those until its loss is drawn, and whether that has the spike."""
+    with sync_playwright() as driver:
+        page = driver.chromium.launch(executable_path=shutil.which("chromium"), args=["--disable-gpu"]).new_page()
+        start = time.perf_counter()
+        page.goto(report.as_uri())
+        page.evaluate(PAINTED)
+        opened = time.perf_counter() - start
+        page.evaluate("() => document.getElementById('loss').scrollIntoView()")
+        page.wait_for_function("() => document.querySelector('#loss .js-line')")
+        page.evaluate(PAINTED)
+        drawn = time.perf_counter() - start
+        line = page.evaluate("() => document.getElementById('loss').data[0]")
+    return opened, drawn, line["x"][line["y"].index(max(line["y"]))] == spike_at
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--runs", type=int, default=20)
-    parser.add_argument("--steps", type=int, default=800_000)
+    parser.add_argument("--runs", type=int, default=200)
+    parser.add_argument("--steps", type=int, default=100_000)
     parser.add_argument("--keep", type=Path, help="copy the report here")
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
         report, spike_at = Path(folder) / "report.html", options.steps * 4 // 7
         write_study(report.parent, options.runs, options.steps, spike_at)
         start = time.perf_counter()
-        subprocess.run([sys.executable, "-c", BUILD, folder], check=True)
+        write_report(report.parent)
         seconds, megabytes = time.perf_counter() - start, report.stat().st_size / 1e6
-        spike = shows_spike(report, spike_at)
+        write_study(small := report.parent / "small", 1, 200, 100)
+        write_report(small)
+        least = min(open_in_browser(small / "report.html", 100) for _ in range(3))[1]
+        opened, drawn, spike = sorted(open_in_browser(report, spike_at) for _ in range(3))[1]
         if options.keep:
             options.keep.write_bytes(report.read_bytes())
-    usage = resource.getrusage(resource.RUSAGE_CHILDREN)
     print(f"{options.runs} runs of {options.steps:,} steps: {megabytes:.1f} MB in {seconds:.1f} s")
-    print(f"CPU time {usage.ru_utime + usage.ru_stime:.1f} s, peak memory {usage.ru_maxrss / 1e3:.0f} MB")
+    print(
+        f"It opens in {opened:.1f} s. Its loss is drawn after {drawn:.1f} s, {drawn / least:.1f} times one short run's"
+    )
     print(f"The one-step spike is {'shown' if spike else 'missing'}")
-    sys.exit(not (spike and megabytes < MOST_MEGABYTES and seconds < MOST_SECONDS))
+    sys.exit(not (spike and megabytes < MOST_MEGABYTES and opened < MOST_SECONDS_TO_OPEN))
 
 
 if __name__ == "__main__":

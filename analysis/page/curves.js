@@ -4,18 +4,21 @@ const Y_AXES = { learning_rate: { exponentformat: "e" }, mfu: { tickformat: ".1~
 const EVENT_SYMBOLS = { interruption: "diamond", rollback: "triangle-left", end: "square" };
 const LABEL_SIDES = { interruption: "top right", rollback: "bottom left", end: "top left" };
 const MOST_LABELLED_EVENTS = 6;
+// With more lines than this, pointing reads only the nearest.
+const MOST_READ_TOGETHER = 30;
+const SHARE_AXIS = { autorangeoptions: { clipmin: -0.03, clipmax: 1.03 } };
 
 const placed = (run, steps, view) => steps.map((step) => AXES[view.axis].at(run, step));
 
 function curveTraces(line, view) {
   const run = runs.get(line.runs[0]);
-  const x = placed(run, line.x, view);
+  const [x, label] = [placed(run, line.x, view), literal(line.label)];
   const smoothed = line.means && view.smoothing ? smooth(line.means, view.smoothing) : null;
   const hovertext = line.x.map((step, i) => {
     const error = line.spread?.[i] == null ? "" : ` ± ${rounded(line.spread[i], 2)}`;
     const place = view.axis === "step" ? "" : ` (${AXES[view.axis].tell(x[i])})`;
-    const average = smoothed ? `<br>smoothed: ${rounded(interpolate(smoothed.x, smoothed.y, step))}` : "";
-    return `${literal(line.label)}<br><b>${rounded(line.y[i])}</b>${error} at step ${whole(step)}${place}${average}`;
+    const average = smoothed ? `, smoothed ${rounded(interpolate(smoothed.x, smoothed.y, step), 4)}` : "";
+    return `${label}: <b>${rounded(line.y[i])}</b>${error} at step ${whole(step)}${place}${average}`;
   });
   if (!smoothed) return [lineTrace(line, x, line.y, { hovertext, ...(line.spread && { error_y: errorBars(line, line.spread) }) })];
   const faint = { opacity: 0.25, mode: "lines", line: { color: run.colour, width: 1 }, showlegend: false };
@@ -35,7 +38,7 @@ function seedTraces(line, source, view) {
   const [x, means, spreads] = [columns.map((c) => c.x), columns.map((c) => mean(c.values)), columns.map((c) => deviation(c.values))];
   const hovertext = columns.map(({ values }, i) => {
     const spread = values.length > 1 ? ` ± ${rounded(spreads[i], 2)}` : "";
-    return `${literal(line.label)}<br><b>${rounded(means[i])}</b>${spread} at ${AXES[view.axis].tell(x[i])}<br>${counted(values.length, "seed")}`;
+    return `${literal(line.label)}: <b>${rounded(means[i])}</b>${spread} at ${AXES[view.axis].tell(x[i])}, ${counted(values.length, "seed")}`;
   });
   const quiet = { mode: "lines", hoverinfo: "skip", showlegend: false };
   const edge = (sign, rest) => lineTrace(line, x, means.map((y, i) => y + sign * spreads[i]), { ...quiet, line: { width: 0 }, ...rest });
@@ -59,7 +62,7 @@ function eventTraces(lines, view) {
     const steps = events.map((event) => Math.min(event.step, line.x.at(-1)));
     return lineTrace(line, placed(run, steps, view), steps.map((step) => interpolate(curve.x, curve.y, step)), {
       text: events.map((event) => literal(event.text)),
-      hovertext: events.map((event) => `${literal(line.label)}<br><b>${literal(event.text)}</b> at step ${whole(event.step)}`),
+      hovertext: events.map((event) => `${literal(line.label)}: <b>${literal(event.text)}</b> at step ${whole(event.step)}`),
       mode: isLabelled ? "markers+text" : "markers",
       textposition: events.map((event) => LABEL_SIDES[event.kind]),
       marker: { symbol: events.map((event) => EVENT_SYMBOLS[event.kind]), size: 8, color: "white", line: { color: run.colour, width: 1.6 } },
@@ -69,13 +72,33 @@ function eventTraces(lines, view) {
   });
 }
 
+// Where runs tie, the earlier one gets the larger marker, so that each shows as a ring around the next.
+function uncoverTies(traces) {
+  const above = new Map();
+  for (const trace of traces.filter((each) => each.mode === "lines+markers").toReversed()) {
+    const size = trace.marker.size;
+    trace.marker.size = trace.x.map((x, i) => {
+      const [place, ties] = [`${x} ${trace.y[i]}`, above.get(`${x} ${trace.y[i]}`) ?? 0];
+      above.set(place, ties + 1);
+      return size + 5 * Math.min(ties, 5);
+    });
+    Object.assign(trace.marker, { opacity: 1, line: { width: 0 } });
+  }
+}
+
 function drawCurves(chart, view) {
   const lines = chart.lines.filter((line) => line.runs.some(view.shows));
   const source = data.charts.find((other) => `seeds_${other.name}` === chart.name);
   const traces = lines.flatMap((line) => (source ? seedTraces(line, source, view) : curveTraces(line, view)));
   traces.sort((a, b) => (a.opacity ?? 1) - (b.opacity ?? 1)); // No run's noise covers another's mean.
-  if (chart.name === "loss" && view.marks) traces.push(...eventTraces(lines, view));
+  if (!["loss", "training"].includes(chart.section)) uncoverTies(traces);
+  if (["loss", "reward"].includes(chart.name) && view.marks) traces.push(...eventTraces(lines, view));
   const xaxis = { title: { text: AXES[view.axis].title }, type: view.logX ? "log" : "linear" };
   if (view.axis === "flops") xaxis.exponentformat = "power";
-  draw(chart.name, traces, { xaxis, yaxis: { type: view.logY ? "log" : "linear", ...Y_AXES[chart.name] } });
+  const yaxis = { type: view.logY ? "log" : "linear", ...(chart.is_share && !view.logY && SHARE_AXIS), ...Y_AXES[chart.name] };
+  const together = { hovermode: "x unified", xaxis: { ...xaxis, spikethickness: 1, spikecolor: NEUTRAL, unifiedhovertitle: { text: " " } } };
+  const isSmoothed = view.smoothing && lines.some((line) => line.means);
+  const smoothing = isSmoothed ? `smoothed over ±${Math.round(100 * view.smoothing)}% of the step; faint: as measured` : "";
+  const note = [smoothing, chart.note].filter(Boolean).join("; ");
+  draw(chart.name, traces, { xaxis, yaxis, ...(lines.length <= MOST_READ_TOGETHER && together) }, note);
 }

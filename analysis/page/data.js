@@ -17,7 +17,8 @@ const thousands = new Intl.NumberFormat("en", { maximumFractionDigits: 0 });
 const whole = (value) => thousands.format(value);
 const counted = (count, noun) => `${whole(count)} ${noun}${count === 1 ? "" : "s"}`;
 
-function rounded(value, digits = 5) {
+// page_data.py has rounded to as many digits, so a measured value is not rounded twice.
+function rounded(value, digits = 6) {
   const short = Number(value.toPrecision(digits));
   return Math.abs(short) >= 1e6 ? short.toExponential().replace("+", "") : String(short);
 }
@@ -60,11 +61,12 @@ const AXES = {
 // The window is centred and grows with the step, so the steep start of a curve is neither delayed nor flattened.
 function smooth({ x, y }, share) {
   const stepsIn = x.map((_, i) => ((x[i + 1] ?? x[i] + 1) - (x[i - 1] ?? x[i] - 1)) / 2);
+  let [first, end] = [0, 0];
   const around = (centre) => {
+    while (x[first] < centre * (1 - share)) first++;
+    while (x[end] <= centre * (1 + share)) end++;
     let [sum, count] = [0, 0];
-    for (let i = 0; i < x.length && x[i] <= centre * (1 + share); i++) {
-      if (x[i] >= centre * (1 - share)) [sum, count] = [sum + y[i] * stepsIn[i], count + stepsIn[i]];
-    }
+    for (let i = first; i < end; i++) [sum, count] = [sum + y[i] * stepsIn[i], count + stepsIn[i]];
     return Number((sum / count).toPrecision(9)); // A constant curve stays constant.
   };
   return { x, y: x.map(around) };

@@ -1,4 +1,4 @@
-// Saves a chart as it is shown, with what the page otherwise says around it: a title, axis titles and a legend.
+// Saves a chart as it is shown, with what the page otherwise says around it: a title, notes, axis titles and a legend.
 
 const LEGEND_ENTRY_HEIGHT = 20;
 
@@ -9,9 +9,9 @@ function download(chart, format) {
   const words = `${data.name} ${title} against ${plain(xaxis.title.text)}`;
   const layout = {
     ...chart.layout,
-    title: { text: literal(`${data.name}: ${title}`), x: 0.02 },
+    title: { text: literal(`${data.name}: ${title}`), x: 0.02, subtitle: { text: literal(drawings.get(chart.id).note) } },
     yaxis: { title: { text: literal(title) }, ...yaxis },
-    margin: { l: 70, r: 20, t: 50, b: 50 },
+    margin: { l: 70, r: 20, t: 70, b: 50 },
     showlegend: entries.length > 0,
     legend: { traceorder: "normal" },
   };

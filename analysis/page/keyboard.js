@@ -37,7 +37,8 @@ function moveCursor(chart, byLines, byPoints) {
 // Around the point that the reader is on, or else the middle.
 function zoomBy(chart, factor) {
   const axis = chart.layout.xaxis;
-  const centre = cursors.has(chart.id) ? toAxis(axis, cursors.get(chart.id).x) : mean(axis.range);
+  const place = toAxis(axis, cursors.get(chart.id)?.x);
+  const centre = axis.range[0] <= place && place <= axis.range[1] ? place : mean(axis.range);
   const x = axis.range.map((end) => Number(fromAxis(axis, centre + factor * (end - centre)).toPrecision(9)));
   if (x.every(Number.isFinite) && x[0] < x[1]) setZoom(chart.id, { x });
 }
@@ -75,8 +76,14 @@ function leaveChart(chart) {
   Plotly.Fx.unhover(chart);
 }
 
-// The browser takes what lies under the sticky controls to be in sight.
+// The browser takes what lies under the sticky controls, or under a table's first column, to be in sight.
 function uncoverFocus({ target }) {
+  const [cell, frame] = [target.closest("th, td"), target.closest(".scroll")];
+  if (cell?.cellIndex && frame) {
+    const { left, right } = cell.getBoundingClientRect();
+    const under = cell.parentNode.cells[0].getBoundingClientRect().right - left;
+    frame.scrollLeft -= Math.max(under, Math.min(0, frame.getBoundingClientRect().right - right));
+  }
   if (!controls || controls.contains(target) || !controls.parentNode.contains(target) || !target.matches(":focus-visible")) return;
   const covered = getComputedStyle(controls).position === "sticky" ? controls.offsetHeight : 0;
   const overlap = covered + 8 - (target.closest("figure") ?? target).getBoundingClientRect().top;

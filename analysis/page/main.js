@@ -1,25 +1,50 @@
 // Connects the controls, the keyboard and the printer, and draws the page.
 
+// Above this many lines in all, a chart is drawn only when it comes into sight.
+const MOST_LINES_AT_ONCE = 400;
+
 let drawnWidth;
 let foldedBeforePrinting = [];
+const isLarge = data.charts.reduce((sum, chart) => sum + chart.lines.length, 0) > MOST_LINES_AT_ONCE;
+const painters = new Map(data.charts.map((chart) => [chart.name, (view) => (chart.against ? drawResults : drawCurves)(chart, view)]));
+for (const [id, paint] of Object.entries({ timeline: drawTimeline, norms: drawNorms })) if (document.getElementById(id)) painters.set(id, paint);
+
+const outOfDate = new IntersectionObserver((entries) => {
+  for (const { target } of entries.filter((entry) => entry.isIntersecting)) {
+    outOfDate.unobserve(target);
+    painters.get(target.id)(currentView());
+  }
+});
 
 function drawCharts() {
   const view = currentView();
   drawnWidth = document.querySelector("main").clientWidth;
   if (controls) controls.elements.window.value = view.smoothing ? `±${Math.round(100 * view.smoothing)}%` : "off";
-  for (const chart of data.charts) {
-    if (!document.getElementById(chart.name).closest("details:not([open])")) (chart.against ? drawResults : drawCurves)(chart, view);
+  for (const part of document.querySelectorAll("[data-run]")) part.hidden = !view.shows(part.dataset.run);
+  for (const [id, paint] of painters) {
+    const chart = document.getElementById(id);
+    if (isLarge && !isPrinting()) outOfDate.observe(chart);
+    else if (!chart.closest("details:not([open])")) paint(view);
   }
-  if (document.getElementById("timeline")) drawTimeline(view);
-  if (document.getElementById("norms")) drawNorms(view);
 }
 
 function changeView({ target }) {
-  // A zoom ends when its axis gets another meaning.
-  if (target.name === "axis") for (const chart of data.charts) if (!chart.against) zooms.delete(chart.name);
+  // A zoom, and the reader's place, end when their axis gets another meaning.
+  for (const chart of data.charts.filter((each) => target.name === "axis" && !each.against)) {
+    zooms.delete(chart.name);
+    cursors.delete(chart.name);
+  }
   if (target.form?.id === "norm-controls") drawNorms(currentView());
-  else drawCharts();
+  else if (target.form?.id !== "row-controls") drawCharts();
   saveView();
+}
+
+// Without a clipboard, as on a page served over plain HTTP, the text is left selected.
+async function copySettings({ target }) {
+  const text = target.nextElementSibling;
+  getSelection().selectAllChildren(text);
+  const isCopied = await navigator.clipboard?.writeText(text.textContent).then(() => true, () => false);
+  target.textContent = isCopied ? "Copied" : "Selected: press Ctrl+C";
 }
 
 function switchAll(event, on) {
@@ -51,6 +76,7 @@ function endPrinting() {
 }
 
 for (const heading of document.querySelectorAll(".sortable th")) heading.addEventListener("click", () => sortBy(heading));
+for (const button of document.querySelectorAll(".copy")) button.addEventListener("click", copySettings);
 for (const form of forms) form.addEventListener("change", changeView);
 controls?.elements.all?.addEventListener("click", (event) => switchAll(event, true));
 controls?.elements.none?.addEventListener("click", (event) => switchAll(event, false));
@@ -61,8 +87,8 @@ for (const fold of folds) {
   });
 }
 for (const chart of document.querySelectorAll(".chart")) {
-  chart.addEventListener("keydown", (event) => pressKey(chart, event));
-  chart.addEventListener("blur", () => leaveChart(chart));
+  chart.addEventListener("keydown", (event) => chart.data && pressKey(chart, event));
+  chart.addEventListener("blur", () => chart.data && leaveChart(chart));
   for (const button of chart.closest("figure").querySelectorAll("[data-action]")) {
     const reset = () => {
       chart.focus(); // The button is about to disappear.

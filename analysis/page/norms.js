@@ -5,7 +5,7 @@ function drawNorms(view) {
   for (const option of choice.options) option.disabled = !view.shows(option.value);
   if (!view.shows(choice.value)) choice.value = [...choice.options].find((option) => !option.disabled)?.value ?? choice.value;
   const tensor = chosen("tensor").value;
-  const found = view.shows(choice.value) && runs.get(choice.value).norms[tensor];
+  const found = view.shows(choice.value) && JSON.parse(runs.get(choice.value).norms)[tensor];
   const { parameters, steps, log10 } = found || { parameters: [], steps: [], log10: [] };
   const tell = (name, value, step) =>
     `${literal(name)}<br><b>${value === null ? "zero or not finite" : `${rounded(10 ** value, 2)} at most`}</b>, up to step ${whole(step)}`;
@@ -20,11 +20,8 @@ function drawNorms(view) {
   chart.style.height = `${Math.min(720, 140 + 14 * parameters.length)}px`;
   chart.closest("figure").querySelector("figcaption b").textContent = `Mean absolute ${tensor} of ${choice.value}`;
   const yaxis = {
-    title: { text: "Parameter" }, tickvals: heatmap.y, ticktext: rowLabels("norms", parameters.map((name) => name.replace(/^model\.|\.weight$/g, ""))),
+    title: { text: "Parameter" }, ...rowTicks("norms", parameters.map((name) => name.replace(/^model\.|\.weight$/g, ""))),
     autorange: "reversed", showgrid: false,
   };
-  // At most 44 labels fit, so a large model has them on every few rows.
-  const every = Math.ceil(parameters.length / 44);
-  for (const key of ["tickvals", "ticktext"]) yaxis[key] = yaxis[key].filter((_, row) => row % every === 0);
   draw("norms", found ? [heatmap] : [], { xaxis: { title: { text: "Step" }, showgrid: false }, yaxis });
 }

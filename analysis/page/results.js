@@ -1,11 +1,6 @@
 // The charts in which a run is one point: its final loss against a swept setting, its size or its cost.
 
-const MARKS = {
-  diverged: { symbol: "x", color: "#c8344b" },
-  "blew up": { symbol: "triangle-up", color: "#c8344b" },
-  failed: { symbol: "square", color: "#7d1c30" },
-  halved: { symbol: "triangle-down", color: "#5f6b7a" },
-};
+const MARKS = { diverged: "x", "blew up": "triangle-up", failed: "square", halved: "triangle-down" };
 
 function placeText(chart, x) {
   const tick = chart.ticks.find(([place]) => place === x);
@@ -14,25 +9,40 @@ function placeText(chart, x) {
 
 function resultTraces(chart, line, view) {
   const tell = (x, y, more = "") => `${literal(line.label)}<br><b>${rounded(y)}</b>${more} at ${placeText(chart, x)}`;
-  if (!line.points) return [lineTrace(line, line.x, line.y, { hovertext: line.x.map((x, i) => tell(x, line.y[i])) })];
+  if (!line.points) {
+    const text = line.x.map((_, i) => (i === line.x.length - 1 ? literal(line.tag) : ""));
+    const tagged = line.tag && { mode: "lines+text", text, textposition: "top left", textfont: { size: 10 } };
+    return [lineTrace(line, line.x, line.y, { hovertext: line.x.map((x, i) => tell(x, line.y[i])), ...tagged })];
+  }
   const points = line.points.filter(([run]) => view.shows(run));
   const x = [...new Set(points.map(([, place]) => place))].sort((a, b) => a - b);
   const losses = x.map((place) => points.filter(([, own]) => own === place).map(([, , loss]) => loss));
   const spreadText = (values) => (values.length > 1 ? ` ± ${rounded(deviation(values), 2)} (${values.length} seeds)` : "");
   const hovertext = losses.map((values, i) => tell(x[i], mean(values), spreadText(values)));
   const spreads = losses.map((values) => (values.length > 1 ? deviation(values) : null));
-  return x.length ? [lineTrace(line, x, losses.map(mean), { hovertext, error_y: errorBars(line, spreads) })] : [];
+  const color = x.map((place) => runs.get(points.find(([, own]) => own === place)[0]).colour);
+  const marker = { color, size: 10, symbol: symbolNumber(line.symbol) };
+  const looks = { marker, line: { color: NEUTRAL, width: 1 }, mode: line.style === "solid" ? "lines+markers" : "markers" };
+  return x.length ? [lineTrace(line, x, losses.map(mean), { hovertext, error_y: errorBars(line, spreads), ...looks })] : [];
 }
 
-// On an axis of their own, in a row along the top of the frame.
+// A run with a figure stands at it. The others stand in a strip above the frame, where nothing reads as one.
 function markTraces(chart, view) {
-  return Object.entries(MARKS).flatMap(([fate, marker]) => {
-    const marks = chart.marks.filter(([run, , own]) => own === fate && view.shows(run));
-    const x = [...new Set(marks.map(([, place]) => place))].sort((a, b) => a - b);
-    const names = (place) => marks.filter(([, own]) => own === place).map(([run]) => literal(run)).join("<br>");
-    const hovertext = x.map((place) => `${names(place)}<br><b>${fate}</b>`);
-    const trace = { name: fate, x, y: x.map(() => 0.96), yaxis: "y2", mode: "markers", marker: { ...marker, size: 9 } };
-    return x.length ? [{ ...trace, hovertext, hoverinfo: "text", showlegend: true }] : [];
+  const shown = chart.marks.filter(([run]) => view.shows(run)).map(([run, x, fate, y, step]) => ({ run, x, fate, y, step }));
+  const nameOf = ({ fate, y }) => (y === null ? fate : `${fate}, at its last step`);
+  return [...new Set(shown.map(nameOf))].map((name) => {
+    const marks = shown.filter((mark) => nameOf(mark) === name).sort((a, b) => a.x - b.x);
+    const [{ fate, y }] = marks;
+    const names = (x) => marks.filter((mark) => mark.x === x).map((mark) => literal(mark.run)).join("<br>");
+    const tell = (mark) => `${literal(mark.run)}<br><b>${rounded(mark.y)}</b> at step ${whole(mark.step)}, where it was ${fate}`;
+    return {
+      name, mode: "markers", hoverinfo: "text", showlegend: true,
+      x: marks.map((mark) => mark.x),
+      y: marks.map((mark) => mark.y ?? 0),
+      hovertext: marks.map((mark) => (y === null ? `${names(mark.x)}<br><b>${fate}</b>` : tell(mark))),
+      marker: { symbol: MARKS[fate], size: 10, color: marks.map((mark) => runs.get(mark.run).colour) },
+      ...(y === null ? { yaxis: "y2" } : { meta: { unrest: 0 } }),
+    };
   });
 }
 
@@ -50,6 +60,11 @@ function drawResults(chart, view) {
     xaxis.minorloglabels = "complete";
   }
   const layout = { xaxis, yaxis: { type: view.logY ? "log" : "linear" } };
-  if (marks.length) layout.yaxis2 = { overlaying: "y", range: [0, 1], fixedrange: true, visible: false };
-  draw(chart.name, [...chart.lines.flatMap((line) => resultTraces(chart, line, view)), ...marks], layout);
+  if (marks.some((trace) => trace.yaxis)) {
+    layout.yaxis.domain = [0, 0.86];
+    const strip = { tickvals: [0], ticktext: ["no result"], showgrid: false, zeroline: false, automargin: true };
+    layout.yaxis2 = { domain: [0.9, 1], range: [-1, 1], fixedrange: true, ...strip };
+  }
+  const traces = [...chart.lines.flatMap((line) => resultTraces(chart, line, view)), ...marks];
+  draw(chart.name, data.runs.some((run) => view.shows(run.name)) ? traces : [], layout, chart.note);
 }

@@ -1,13 +1,13 @@
 // Each run's allocations along the clock, and how many ranks it had.
 
-const ENDS = { finished: "#1a9468", running: "#2563b8", preempted: "#e0701a", "time limit": "#b58a00", stopped: "#5f6b7a" };
-const FAULTS = ["#c8344b", "#7d55c7", "#cf5fa8", "#7d1c30", "#472a80"];
+const MOST_ROW_LABELS = 40;
 
 // Names on a y axis may take a share of the chart's width. In `lr=0.1,seed=2` the values tell more than the keys.
-function rowLabels(id, names) {
+function rowTicks(id, names) {
   const most = 2 * Math.round(document.getElementById(id).clientWidth / 40);
   const fit = names.every((name) => name.length <= most);
-  return names.map((name) => literal(shortened(fit ? name : name.replace(/[^,/=]*=/g, ""), most)));
+  const tickvals = [...names.keys()].filter((row) => row % Math.ceil(names.length / MOST_ROW_LABELS) === 0);
+  return { tickvals, ticktext: tickvals.map((row) => literal(shortened(fit ? names[row] : names[row].replace(/[^,/=]*=/g, ""), most))) };
 }
 
 function drawTimeline(view) {
@@ -15,32 +15,36 @@ function drawTimeline(view) {
   const bars = rows.flatMap((run, row) => run.allocations.map((allocation) => ({ ...allocation, row, run: run.name })));
   const start = lowest(bars.map((bar) => bar.started));
   const [unit, name] = timeUnit(highest(bars.map((bar) => bar.started + bar.seconds)) - start);
-  const reasons = [...new Set(bars.map((bar) => bar.reason))];
-  const faults = reasons.filter((reason) => !ENDS[reason]);
-  const traces = reasons.map((reason) => {
+  const tell = (bar) => [
+    `${bar.run}: ${bar.reason}`,
+    `job ${bar.job_id ?? "unknown"}, ${counted(bar.ranks, "rank")}`,
+    bar.last_step >= bar.first_step ? `steps ${whole(bar.first_step)} to ${whole(bar.last_step)}` : "no step",
+    `goodput ${Math.round((100 * bar.kept_seconds) / (bar.seconds || 1))}%`,
+  ].map(literal).join("<br>");
+  const traces = bars.length ? [{
+    type: "bar", orientation: "h", width: 0.7, showlegend: false, hoverinfo: "text",
+    y: bars.map((bar) => bar.row),
+    base: bars.map((bar) => (bar.started - start) / unit),
+    x: bars.map((bar) => bar.seconds / unit),
+    marker: { color: bars.map((bar) => runs.get(bar.run).colour), opacity: 0.7 },
+    hovertext: bars.map(tell),
+  }] : [];
+  for (const [number, reason] of [...new Set(bars.map((bar) => bar.reason))].entries()) {
     const own = bars.filter((bar) => bar.reason === reason);
-    return {
-      type: "bar", orientation: "h", name: literal(reason), width: 0.7, showlegend: true,
+    traces.push({
+      name: literal(reason), mode: "markers", showlegend: true, cliponaxis: false, hoverinfo: "skip",
+      x: own.map((bar) => (bar.started + bar.seconds - start) / unit),
       y: own.map((bar) => bar.row),
-      base: own.map((bar) => (bar.started - start) / unit),
-      x: own.map((bar) => bar.seconds / unit),
-      marker: { color: ENDS[reason] ?? FAULTS[faults.indexOf(reason) % FAULTS.length], line: { color: "white", width: 1 } },
-      hoverinfo: "text",
-      hovertext: own.map((bar) => [
-        `${bar.run}: ${reason}`,
-        `job ${bar.job_id ?? "unknown"}, ${counted(bar.ranks, "rank")}`,
-        bar.last_step >= bar.first_step ? `steps ${whole(bar.first_step)} to ${whole(bar.last_step)}` : "no step",
-        `goodput ${Math.round((100 * bar.kept_seconds) / (bar.seconds || 1))}%`,
-      ].map(literal).join("<br>")),
-    };
-  });
+      marker: { symbol: symbolNumber(number), size: 9, color: NEUTRAL, line: { color: "white", width: 1 } },
+    });
+  }
   traces.push(...findingTraces(rows, (moment) => (moment - start) / unit));
   const xaxis = { title: { text: `Time since the first start (${name})` } };
   const yaxis = {
-    tickvals: [...rows.keys()], ticktext: rowLabels("timeline", rows.map((run) => run.name)),
+    ...rowTicks("timeline", rows.map((run) => run.name)),
     range: [Math.max(rows.length, 1) - 0.5, -0.5], showgrid: false, ticklabelstandoff: 8,
   };
-  document.getElementById("timeline").style.height = `${Math.min(80 + 22 * rows.length, isPrinting() ? 900 : Infinity)}px`;
+  document.getElementById("timeline").style.height = `${Math.min(80 + 22 * rows.length, 900)}px`;
   draw("timeline", traces, { xaxis, yaxis, barmode: "overlay" });
   if (document.getElementById("sizes")) drawSizes(rows, (moment) => (moment - start) / unit, xaxis);
 }
@@ -59,7 +63,7 @@ function findingTraces(rows, place) {
       text: (fault) => `step ${whole(fault.step)}, ${fault.node ? `rank ${fault.rank} on ${fault.node}` : "no node is blamed"}`,
     },
     {
-      name: "slow node", marker: { symbol: "triangle-down", size: 13, color: "#ffd23f", line: { color: "#111", width: 1 } },
+      name: "slow node", marker: { symbol: "triangle-down", size: 13, color: "white", line: { color: "#111", width: 1 } },
       of: (run) => run.slowNodes,
       text: (slow) => `${slow.node}, ${slow.times_as_long} times as long from step ${whole(slow.first_step)} on`,
     },

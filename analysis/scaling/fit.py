@@ -11,6 +11,8 @@ from analysis.scaling.points import COLUMNS, SAME, CannotFit, check_points
 
 RESAMPLES = 200
 _SEED = 0
+_BOUNDS = {"E": (0.0,), "alpha": (0.0, LARGEST_EXPONENT), "beta": (0.0, LARGEST_EXPONENT)}
+_BUDGET_FACTORS = (1, 10, 100)
 _HELD_OUT_SHARE = 0.1
 _LEAST_EFFECT = 1e-3  # a term that moves the loss by a smaller share over the whole table has not been measured
 
@@ -34,10 +36,24 @@ class Fit:
         draws = np.random.default_rng(_SEED).integers(len(losses), size=(RESAMPLES, len(losses)))
         return [search_law(sizes[rows], tokens[rows], losses[rows], near=self.law) for rows in draws]
 
-    @property
+    @cached_property
     def intervals(self) -> dict[str, Interval]:
         """The range of each constant in 95% of the resampled tables."""
         return _intervals([asdict(law) for law in self.resampled])
+
+    @property
+    def budgets(self) -> dict[int, float]:
+        """The FLOPs that are asked about unless the user names others, by their multiple of the costliest run's."""
+        return {factor: factor * float(self.points.flops.max()) for factor in _BUDGET_FACTORS}
+
+    def at_bound(self, name: str) -> str:
+        """A word on a constant that the search has pushed against its limit, so that the runs do not determine it."""
+        for bound in _BOUNDS.get(name, ()):
+            if np.isclose(getattr(self.law, name), bound, atol=1e-6):
+                return f"at its bound of {bound:g}"
+            if np.isclose(self.intervals[name], bound, atol=1e-6).any():
+                return f"its interval reaches the bound of {bound:g}"
+        return ""
 
     def tokens_for(self, flops: float, parameters: np.ndarray | float) -> np.ndarray | float:
         return flops / (self.cost[0] * parameters ** self.cost[1])

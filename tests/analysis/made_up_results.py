@@ -189,7 +189,9 @@ def add_all_extras(folder: Path) -> None:
     metrics = pd.read_csv(folder / "metrics.csv").assign(perplexity=None)
     metrics = metrics.assign(cross_entropy=metrics.loss - 0.01, z_loss=0.01)
     metrics.to_csv(folder / "metrics.csv", index=False)
-    abandoned = metrics[metrics.step.between(121, 130)].assign(loss=[3, 3, 4, 6, 7, 90, 7e3, np.nan, 7, 7], rollback=1)
+    abandoned = metrics[metrics.step.between(121, 130)].assign(
+        loss=[2.7, 2.7, 4, 6, 7, 90, 7e3, np.nan, 7, 7], rollback=1
+    )
     abandoned.to_csv(folder / "abandoned.csv", index=False)
     change_manifest(folder, rollbacks=[{"detected_at": 130, "back_to": 120, "skip_steps": [[121, 130]]}])
     (folder / "probes.csv").write_text("step,name,value\n50,entropy,3.5\n50,rank,7\n100,entropy,2.5\n100,rank,9\n")

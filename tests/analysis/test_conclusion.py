@@ -7,7 +7,8 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from analysis.conclusion import Candidate, conclude
+from analysis.candidates import Candidate
+from analysis.conclusion import conclude
 from analysis.results import read_experiment
 from tests.analysis.made_up_results import change_manifest, write_experiment, write_result
 from training.cli import main

@@ -3,8 +3,6 @@
 import html
 import json
 import re
-import shutil
-from contextlib import contextmanager
 from pathlib import Path
 from urllib.parse import unquote, urlparse
 
@@ -12,7 +10,19 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from analysis.report import write_report
+from tests.analysis.browsing import (
+    SEEDS,
+    axis,
+    column,
+    drag_to_zoom,
+    go_to,
+    metrics_of,
+    named,
+    points_in_sight,
+    rows_of,
+    traces,
+    watched_page,
+)
 from tests.analysis.made_up_results import (
     TOKENS_PER_STEP,
     add_all_extras,
@@ -23,129 +33,6 @@ from tests.analysis.made_up_results import (
     write_ladder,
     write_run,
 )
-
-DESKTOP = {"width": 1360, "height": 900}
-SEEDS = {"lr=0.001,seed=1": (1e-3, 1, 0.5), "lr=0.001,seed=2": (1e-3, 2, 1.0), "lr=0.01,seed=1": (0.01, 1, 0.5)}
-
-
-@pytest.fixture(scope="module")
-def browser():
-    playwright = pytest.importorskip("playwright.sync_api")
-    if not (chromium := shutil.which("chromium") or shutil.which("chromium-browser")):
-        pytest.skip("there is no chromium on PATH")
-    with playwright.sync_playwright() as driver:
-        yield driver.chromium.launch(executable_path=chromium, args=["--disable-gpu"])
-
-
-@contextmanager
-def watched_page(browser, **options):
-    page, problems = browser.new_page(**{"viewport": DESKTOP, "offline": True} | options), []
-    page.set_default_timeout(180_000)  # Only against a hang: a busy machine must not fail a test.
-    own = re.compile(r"file:.*/report\.html|blob:")
-    page.on("request", lambda request: own.match(request.url) or problems.append(request.url))
-    page.on("console", lambda message: message.type == "error" and problems.append(message.text))
-    page.on("pageerror", lambda error: problems.append(error))
-    yield page
-    page.close()
-    assert not problems
-
-
-@pytest.fixture(scope="module")
-def spare_page(browser):
-    """A new page would cost the browser seconds for each test."""
-    with watched_page(browser) as page:
-        yield page
-
-
-@pytest.fixture
-def open_report(spare_page, tmp_path):
-    def open_report():
-        write_report(tmp_path)
-        spare_page.goto((tmp_path / "report.html").as_uri())
-        return spare_page
-
-    yield open_report
-    spare_page.goto("about:blank")
-    spare_page.set_viewport_size(DESKTOP)
-
-
-@pytest.fixture(scope="module")
-def seeds(tmp_path_factory):
-    """Two seeds of one rate, the second half as fast, and one of another. Few charts, so that it draws quickly."""
-    results = tmp_path_factory.mktemp("seeds")
-    for name, (lr, seed, seconds) in SEEDS.items():
-        folder = write_run(results, name, lr=lr, seed=seed, step_seconds=seconds, steps=100)
-        pd.read_csv(folder / "evaluations.csv").query("source == 'web'").to_csv(folder / "evaluations.csv", index=False)
-        columns = ["step", "loss", "tokens_seen", "step_seconds"]
-        pd.read_csv(folder / "metrics.csv")[columns].to_csv(folder / "metrics.csv", index=False)
-    write_experiment(results, list(SEEDS), ("optimizer.lr",))
-    write_report(results)
-    return results
-
-
-@pytest.fixture(scope="module")
-def shared_page(browser, seeds):
-    with watched_page(browser) as page:
-        page.goto((seeds / "report.html").as_uri())
-        yield page
-
-
-@pytest.fixture
-def page(shared_page):
-    """The report of `seeds`, as when it is first opened. Loading it anew would take seconds."""
-    go_to(shared_page, "")
-    shared_page.evaluate("() => { document.activeElement.blur(); scrollTo(0, 0) }")
-    return shared_page
-
-
-def go_to(page, fragment):
-    script = """hash => location.hash.slice(1) === hash || new Promise(done => {
-        addEventListener("hashchange", () => done(), {once: true}); location.hash = hash })"""
-    page.evaluate(script, fragment)
-
-
-def drag_to_zoom(page, chart):
-    page.locator(f"#{chart}").scroll_into_view_if_needed()
-    box = page.locator(f"#{chart} .nsewdrag").bounding_box()
-    page.mouse.move(box["x"] + box["width"] / 2, box["y"] + box["height"] / 3)
-    page.mouse.down()
-    page.mouse.move(box["x"] + box["width"] * 0.75, box["y"] + box["height"] - 2, steps=3)
-    page.mouse.up()
-    page.wait_for_function("id => location.hash.includes(`x.${id}=`)", arg=chart)
-
-
-def points_in_sight(page, chart):
-    (left, right), (low, high) = (
-        10 ** np.array(found["range"]) if found["type"] == "log" else found["range"]
-        for found in (axis(page, chart, "xaxis"), axis(page, chart, "yaxis"))
-    )
-    points = [point for trace in traces(page, chart) for point in zip(trace["x"], trace["y"], strict=True)]
-    return sum(left <= x <= right and low <= y <= high for x, y in points)
-
-
-def named(page, chart, name):
-    """The trace that is read when the reader points at this line."""
-    [trace] = [
-        each for each in traces(page, chart) if each["name"] == name and "hovertext" in each and "text" not in each
-    ]
-    return trace
-
-
-def metrics_of(results, run):
-    return pd.read_csv(results / "runs" / run / "metrics.csv")
-
-
-def traces(page, chart):
-    return page.evaluate("id => document.getElementById(id).data", chart)
-
-
-def axis(page, chart, name):
-    return page.evaluate("([id, name]) => document.getElementById(id).layout[name]", [chart, name])
-
-
-def column(page, heading):
-    number = page.locator("#runs th").all_text_contents().index(heading) + 1
-    return page.locator(f"#runs tbody td:nth-child({number})").all_inner_texts()
 
 
 @pytest.mark.slow
@@ -174,7 +61,7 @@ def test_axes_smoothing_hover_and_zoom(tmp_path, open_report):
     assert len(traces(page, "loss")) == 1
 
     page.locator("#validation_loss .point").nth(2).hover(force=True)
-    assert "at step 100" in page.locator("#validation_loss .hovertext").text_content()
+    assert "at step 100" in page.locator("#validation_loss .hoverlayer").text_content()
 
     drag_to_zoom(page, "loss")
     assert axis(page, "loss", "xaxis")["range"] == pytest.approx([100, 150], abs=3)
@@ -230,11 +117,11 @@ def test_pointing_at_a_smoothed_curve_gives_the_measured_value(page, seeds):
         const {x, y} = path.getPointAtLength(0.7 * path.getTotalLength()).matrixTransform(path.getScreenCTM());
         return [x, y] }"""
     page.mouse.move(*page.evaluate(on_smoothed))
-    shown = re.search(r"seed=1([\d.]+) at step (\d+)smoothed: ([\d.]+)", page.text_content("#loss .hovertext"))
+    shown = re.search(r"seed=1: ([\d.]+) at step (\d+), smoothed ([\d.]+)", page.text_content("#loss .hoverlayer"))
     measured, step, smoothed = map(float, shown.groups())
     loss = metrics_of(seeds, "lr=0.001,seed=1").set_index("step").loss
-    assert measured == pytest.approx(loss[step], rel=1e-4)
-    assert smoothed == pytest.approx(loss[(loss.index >= step * 0.8) & (loss.index <= step * 1.2)].mean(), rel=1e-4)
+    assert measured == float(f"{loss[step]:.6g}")
+    assert smoothed == float(f"{loss[(loss.index >= step * 0.8) & (loss.index <= step * 1.2)].mean():.4g}")
 
 
 def test_an_unticked_run_leaves_every_chart(page, seeds):
@@ -278,8 +165,8 @@ def test_the_keyboard_reads_and_zooms(page, seeds):
 
     page.focus("figure:has(#loss) [data-action=png]")
     loss = metrics_of(seeds, "lr=0.001,seed=2").loss
-    assert after("Tab", "Home", "ArrowRight", "ArrowDown").startswith(f"lr=0.001,seed=2, {loss[1]:.5g} at step 2,")
-    page.wait_for_selector("#loss .hovertext")
+    assert after("Tab", "Home", "ArrowRight", "ArrowDown").startswith(f"lr=0.001,seed=2: {loss[1]:.6g} at step 2,")
+    page.wait_for_selector("#loss .hoverlayer text >> nth=-1")
     assert "zoom" in page.inner_text("#keys:visible")
     assert "at step 100" in after("End", "+", "+")
     assert axis(page, "loss", "xaxis")["range"] == pytest.approx([75, 100], abs=1.5)
@@ -382,10 +269,10 @@ def test_a_sweep_in_which_runs_meet_every_fate(tmp_path, open_report):
     for chart in ("loss", "validation_loss", "source_0"):
         assert axis(page, chart, "yaxis")["range"][1] < 11
     low, high = axis(page, "sweep_0", "yaxis")["range"]
-    assert 2.425 < low < high < 2.725
+    assert 2.3 < low < high < 4.2  # with the halved run, at its own loss
     ticks = dict(zip(*(axis(page, "sweep_0", "xaxis")[key] for key in ("tickvals", "ticktext")), strict=True))
     marks = {trace["name"]: ticks[trace["x"][0]] for trace in traces(page, "sweep_0")[1:]}
-    assert marks == {"diverged": "1e+30", "blew up": "0.1", "failed": "0.01", "halved": "3e-05"}
+    assert marks == {"diverged": "1e+30", "blew up": "0.1", "failed": "0.01", "halved, at its last step": "3e-05"}
     assert np.ptp(np.diff(list(ticks))) == 0
 
     for heading in ("Run", "optimizer.lr"):
@@ -409,8 +296,10 @@ def test_rollbacks_parts_probes_experts_averaged_weights_and_standard_errors(tmp
     abandoned = named(page, "loss", "main, abandoned by rollback 1")
     assert (abandoned["x"][0], abandoned["x"][-1], max(abandoned["y"])) == (121, 130, 7e3)
     assert axis(page, "loss", "yaxis")["range"][1] < 10
-    assert "rolled back from step 130 to step 120" in page.inner_text("#notices")
-    assert page.locator(".rollbacks td").all_inner_texts() == ["130", "120", "[[121, 130]]"]
+    assert "began to rise at step 123, which was detected at step 130" in page.inner_text("#notices")
+    command = "samerun inspect main --rollback 1"
+    assert page.locator(".rollbacks td").all_inner_texts() == ["123", "130", "120", "batches 121 to 130", command]
+    assert page.inner_text("#notices code") == command
     for chart in ("validation_loss", "source_1"):
         raw, averaged = (named(page, chart, name)["y"] for name in ("main", "main, averaged weights"))
         np.testing.assert_allclose(np.subtract(raw, averaged), 0.25, atol=1e-4)
@@ -426,7 +315,9 @@ def test_a_ladder_shows_its_law_also_on_paper_and_on_a_phone(tmp_path, open_repo
     monkeypatch.setattr("analysis.scaling.fit.RESAMPLES", 5)
     write_ladder(tmp_path)
     page = open_report()
-    assert "L = 1.700 + 60 / N0.350 + 90 / D0.300" in " ".join(page.inner_text("#law").split())
+    assert "L = E + A / Nalpha + B / Dbeta" in " ".join(page.inner_text("#law").split())
+    constants = {"E": "1.7", "A": "60", "B": "90", "alpha": "0.35", "beta": "0.3"}
+    assert rows_of(page, "#law") == [[name, value, f"{value} to {value}", ""] for name, value in constants.items()]
     assert [len(trace["x"]) for trace in traces(page, "sweep_0")] == [4, 4, 4]  # although the heads move along
     size = named(page, "scaling_flops", "64 k parameters")
     np.testing.assert_allclose(size["y"], ladder_loss(64_000, np.array(size["x"]) / 6 / 64_000))
@@ -461,7 +352,7 @@ def test_audits_faults_and_slow_nodes_are_on_the_timeline(tmp_path, open_report)
     change_manifest(folder, allocations=allocations, audits={"passed": 2, "faults": [fault]}, slow_nodes=[slow])
     write_experiment(tmp_path, ["a"])
     page = open_report()
-    marks = {trace["name"]: trace for trace in traces(page, "timeline")}
+    marks = {trace.get("name"): trace for trace in traces(page, "timeline")}
     seconds = [[round(x) for x in marks[name]["x"]] for name in ("clean audit", "wrong bits", "slow node")]
     assert seconds == [[20, 40], [70], [110]]
     assert f"step 100, rank 1 on {node}" in html.unescape(marks["wrong bits"]["hovertext"][0])
@@ -497,7 +388,7 @@ def test_markup_stays_text(tmp_path, open_report):
     page = open_report()
     assert page.evaluate("() => window.ran") is None
     assert page.locator("script").count() == 3
-    assert page.locator(".sample pre").first.text_content() == 2 * text
+    assert page.locator(".samples").first.locator("pre").all_text_contents() == [text, text]
     for place in ("h1", "#runs", "#notices", "#conclusion", "#timeline", "#norms", ".sources", ".loss .legend"):
         assert text in page.text_content(place)
     assert text[:11] in page.text_content("#sweep_0")  # A long tick is shortened.

@@ -2,6 +2,7 @@
 
 from argparse import Namespace
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from training.errors import UserError
 from training.launch.devices import settle_devices
@@ -10,6 +11,9 @@ from training.plan.plan import Planner
 from training.settings.experiment import Experiment, load_experiment, site_defaults
 from training.settings.overrides import parse_overrides
 from training.store.run.spec import RunSpec
+
+if TYPE_CHECKING:
+    from analysis.results import Run
 
 
 def read_experiment(arguments: Namespace, site: Path | None = None) -> Experiment:
@@ -36,3 +40,11 @@ def chosen_specs(planner: Planner, names: list[str]) -> list[RunSpec]:
 
 def print_table(rows: list[list[str]]) -> None:
     print(*aligned(rows), sep="\n")
+
+
+def published_runs(results: Path) -> list["Run"]:
+    from analysis.results import read_experiment  # late: it needs pandas
+
+    if not (results / "experiment.json").exists():
+        raise UserError(f"{results} has no results yet; run snakemake, or `samerun report` while it trains")
+    return read_experiment(results).runs

@@ -7,13 +7,11 @@ from typing import Any
 
 import pandas as pd
 
-from analysis import results
 from analysis.scaling import CannotFit, Fit, fit_law, points_of
 from analysis.scaling.table import read_points
-from training.cli.common import print_table, read_experiment
+from training.cli.common import print_table, published_runs, read_experiment
 from training.errors import UserError, notify
 
-BUDGET_FACTORS = (1, 10, 100)  # of the costliest run, where no budget is given
 BUDGET_RANGE = (1e6, 1e40)
 
 
@@ -30,7 +28,7 @@ def main(arguments: Namespace) -> None:
         fit = fit_law(_points(arguments))
     except CannotFit as reason:
         raise UserError(str(reason)) from None
-    findings = _findings(fit, arguments.flops or [factor * fit.points.flops.max() for factor in BUDGET_FACTORS])
+    findings = _findings(fit, arguments.flops or list(fit.budgets.values()))
     if arguments.json:
         print(json.dumps(findings, indent=1))
     else:
@@ -44,10 +42,7 @@ def _points(arguments: Namespace) -> pd.DataFrame:
             lines = ", ".join(map(str, left_out[:10])) + ", ..." * (len(left_out) > 10)
             notify(f"warning: {arguments.table}: the lines without a loss are left out: {lines}")
         return points
-    folder = read_experiment(arguments).results
-    if not (folder / "experiment.json").exists():
-        raise UserError(f"{folder} has no results yet; run snakemake, or `samerun report` while it trains")
-    runs = results.read_experiment(folder).runs
+    runs = published_runs(folder := read_experiment(arguments).results)
     if unfinished := sum(run.state != "finished" for run in runs):
         notify(f"warning: {unfinished} of the {len(runs)} runs in {folder} have not finished and are left out")
     return points_of(runs)

@@ -8,11 +8,11 @@ from typing import Any, NamedTuple
 import numpy as np
 import pandas as pd
 
-from analysis import results, study, summary
+from analysis import study, summary
 from analysis.mixture.fit import MixtureFit, fit_mixture
 from analysis.mixture.proposal import limits_for, propose
 from analysis.mixture.table import read_mixtures
-from training.cli.common import print_table, read_experiment
+from training.cli.common import print_table, published_runs, read_experiment
 from training.errors import UserError, notify
 from training.plan.mixture_search import tokens_of
 
@@ -67,14 +67,11 @@ def _of_table(arguments: Namespace) -> Search:
 
 def _of_experiment(arguments: Namespace) -> Search:
     """The largest group of runs that differ in nothing but their mixture and seed."""
-    settings, folder = (experiment := read_experiment(arguments)).runs, experiment.results
-    if not (folder / "experiment.json").exists():
-        raise UserError(f"{folder} has no results yet; run snakemake, or `samerun report` while it trains")
-    published = results.read_experiment(folder).runs
-    runs = max(study.alike_but_for(published, "data.mixture"), key=len)
+    settings = (experiment := read_experiment(arguments)).runs
+    runs = max(study.alike_but_for(published_runs(experiment.results), "data.mixture"), key=len)
     runs = [run for run in runs if run.name not in settings or settings[run.name].data.mixture_search != "best"]
     kind, losses = summary.results_of(runs)
-    if kind == summary.TRAINING_LOSS and losses:
+    if kind in summary.UNVALIDATED and losses:
         raise UserError("--mixture: the runs have no validation loss, and training losses differ with the mixture")
     runs = [run for run in runs if run.name in losses]
     shares = pd.DataFrame([summary.shares(run) for run in runs]).fillna(0)
@@ -84,8 +81,7 @@ def _of_experiment(arguments: Namespace) -> Search:
         longest = max(settings.values(), key=lambda each: (each.data.mixture_search == "best", tokens_of(each) or 0))
         tokens = arguments.tokens or tokens_of(longest) or max(map(summary.tokens, runs))
         limits = limits_for(sizes, tokens, longest.data.max_repeats)
-    is_score = bool(summary.ranking_of(runs).get("higher_is_better"))
-    return Search(shares, np.array([losses[run.name] for run in runs]), limits, kind, is_score)
+    return Search(shares, np.array([losses[run.name] for run in runs]), limits, kind, summary.higher_is_better(runs))
 
 
 def _predictions(fit: MixtureFit, path: Path) -> list[float]:
