@@ -100,7 +100,7 @@ def live_jobs(store: Store) -> Iterator[Job]:
 
 
 def own_live_jobs(store: Store, experiment: str | None, results: Path) -> Iterator[Job]:
-    """Those of one experiment. A job of the first release names no id, and is known by its results folder."""
+    """Those of one experiment. A job in store format 1 names no id, and is known by its results folder."""
     for job in live_jobs(store):
         named = job.submission.get("experiment")
         if named == experiment or (

@@ -72,7 +72,7 @@ def evaluation_gpus(spec: RunSpec) -> int:
 
 def host_bytes(stage: str, spec: RunSpec) -> int:
     model, settings = _model(spec), spec.settings
-    largest = model.get("largest_tensor", model.get("parameters", 0) // 4)  # the first release did not record it
+    largest = model.get("largest_tensor", model.get("parameters", 0) // 4)  # a check in format 1 lacks it
     needed = IDLE_BYTES + COPIES_OF_A_TENSOR * 4 * largest
     if stage == "evaluate" and not evaluation_gpus(spec):
         logits = settings.evaluation.micro_batch_size * settings.data.sequence_length * model.get("embedding_rows", 0)

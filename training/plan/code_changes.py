@@ -26,7 +26,7 @@ class Choice:
     """For the experiment's registration, so that `keep` need not stay in the settings."""
     notices: list[str] = field(default_factory=list)
     imported: Code = field(default_factory=dict)
-    """For a lineage of the first release, which left imported files out of `code`: those files as first seen."""
+    """For a lineage in format 1, whose `code` leaves out imported files: those files as first seen."""
 
     def write(self, files: dict[str, str]) -> None:
         """`files` are the digests of the present source, with which a later edit can be named."""
@@ -69,7 +69,7 @@ class LineageChooser:
         if not heads:
             return current
         key, trajectory = f"{family.name}/{current.lineage.name}/{run}", trajectory_in(current.lineage, code)
-        # The first release wrote its adoptions into the family.
+        # Format 1 keeps adoptions in the family.
         released = current.lineage.with_suffix(".adopts")
         adopted = self._adoptions.get(key) or (released.read_text().strip('"\n') if released.exists() else "")
         is_begun = bool(Job.of(trajectory).submission or Job.of(trajectory).attempts())

@@ -1,7 +1,7 @@
 """Finds the stored run that other settings stand for, although its fingerprint is not theirs.
 
-A run that began with `precision: auto` and got fp32 is the run that `precision: fp32` asks for. A run that a release
-stored, under that release's defaults and with its memory settings in the fingerprint, is found in the same way.
+A run that began with `precision: auto` and got fp32 is the run that `precision: fp32` asks for. A stored run whose
+fingerprint holds another version's defaults, or memory settings, is found in the same way.
 """
 
 from collections.abc import Callable, Iterator

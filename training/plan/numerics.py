@@ -12,7 +12,7 @@ from typing import Any
 from training.fingerprint import fingerprint, source_digest
 
 LOCK_FILE = "training/numerics.json"
-# The first release named its code by these digests of its files, and the stores that it wrote still do.
+# Entries in store format 1 name their code by these digests of its files.
 VERSION_1_FILE = "training/store/migrations/code_of_format_1.json"
 PACKAGES = {
     "tokens": ("training/data/tokenizing", "training/data/reading", "training/data/curation"),

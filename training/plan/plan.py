@@ -214,7 +214,7 @@ class Planner:
             for owner in (self.member.id, self.store.name_of(self.results))
         )
         write_text(claim, spec.claim.model_dump_json())
-        if self.store.name_of(released) in self.member.registration.uses:  # the first release's name for it
+        if self.store.name_of(released) in self.member.registration.uses:  # the claim's name in format 1
             released.unlink(missing_ok=True)
         return claim
 

@@ -48,7 +48,7 @@ class Check(NamedTuple):
     action: Action
     entry: Path
     corrects: bool = False
-    """Whether it replaces a release's check, and so decides which stored evaluations still count."""
+    """Whether it replaces an outdated check, and so decides which stored evaluations still count."""
 
 
 class Preparer:

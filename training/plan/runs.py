@@ -144,13 +144,13 @@ class RunPlanner:
         if run.token_code != self.snapshot.codes["tokens"]:
             _require_own_tokens(planned)
         if parent and spec.takes_over and (problem := changed_sampling(settings, parent.spec.settings)):
-            if not any(checkpoint.is_format_1 for checkpoint in trajectory.stored()):  # the first release allowed it
+            if not any(checkpoint.is_format_1 for checkpoint in trajectory.stored()):  # format 1 may hold such a run
                 raise UserError(problem)
             planned.notices.append(f"warning: run {name}: {problem}")
         return planned
 
     def _family(self, run: Prepared, origin: Any, trajectory_in: TrajectoryIn) -> tuple[Family, list[str]]:
-        """With the faults that set it apart from what a release has stored for these settings."""
+        """With the faults that set it apart from a wrongly trained run with these settings."""
         faults, keeps = faults_of(run.settings, run.engine, new_token_ids), run.settings.on_code_change == "keep"
         if faults == [CUT_OFF] or (faults and keeps):
             stored = self._families.find(run, [], origin, trajectory_in)

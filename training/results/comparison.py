@@ -86,7 +86,7 @@ def with_picks(manifest: dict[str, Any]) -> dict[str, Any]:
 
 
 def training_settings(config: dict[str, Any]) -> dict[str, Any]:
-    """Of a manifest's config, those that decide the model. A setting that its release lacked has its default."""
+    """Of a manifest's config, those that decide the model. A setting that it lacks has its default."""
     complete = Settings.model_validate(config).as_written()
     return {key: value for key, value in complete.items() if key not in _INCIDENTAL}
 

@@ -21,7 +21,7 @@ class PublishedRun:
     folder: Path
     manifest: dict[str, Any]
     settings: dict[str, Any]
-    """With the defaults of the settings that its release lacked."""
+    """With the defaults of the settings that the manifest lacks."""
 
     @classmethod
     def read(cls, folder: Path) -> Self:

@@ -54,7 +54,7 @@ def _is_of_this_run(manifest: dict[str, Any], run: Inventory) -> bool:
     if "stored_as" in manifest:
         names = {"/".join(each.folder.parts[-4:]) for each in run.chain.checkpoints}
         return manifest["stored_as"]["checkpoint"] in names
-    # The first release named the run and its code, but not the checkpoint.
+    # A manifest in format 1 names the run and its code, but not the checkpoint.
     theirs, ours = manifest["fingerprints"], run.spec.provenance["fingerprints"]
     is_format_1 = run.final is not None and run.final.is_format_1 and manifest["state"] == "finished"
     return is_format_1 and (theirs["run"], theirs["code"]) == (ours["run"], ours["code"])
@@ -119,7 +119,7 @@ def _items(run: Inventory, folder: Path, manifest: dict[str, Any], file: Path) -
 
 
 def _released_keys(manifest: dict[str, Any], spec: RunSpec) -> dict:
-    """The first release's manifest has no keys, so its evaluations count if all that goes into them is the same."""
+    """A manifest in format 1 has no keys, so its evaluations count if all that goes into them is the same."""
     then, now = manifest["config"], spec.settings  # read as settings, which gives the newer keys their defaults
     same_settings = all(
         kind(**then[key]).identity() == getattr(now, key).identity()

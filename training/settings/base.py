@@ -35,7 +35,7 @@ class Section(BaseModel):
         validate_default=True,
     )
 
-    # A setting added after a release goes here with the value that gives the old behaviour, so old fingerprints hold.
+    # A setting with the value given here stays out of the fingerprint, so that stored runs which lack it keep theirs.
     legacy_values: ClassVar[dict[str, Any]] = {}
 
     def identity(self, *, without: tuple[str, ...] = ()) -> dict[str, Any]:

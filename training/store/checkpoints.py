@@ -39,7 +39,7 @@ COLUMNS = {
     EXPERTS: ("step", "balancing_loss", "max_load", "min_load"),
     PROBES: ("step", "name", "value"),
 }
-DIGEST = "digest"  # the last column of the metrics, which the steps of earlier releases lack
+DIGEST = "digest"  # the last column of the metrics, which a stored step may lack
 FORMAT_1_FOLDER = "steps"
 
 

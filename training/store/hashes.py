@@ -39,7 +39,7 @@ class Hashes:
         self._fresh: dict[str, list] = {}
 
     def get(self, path: str, current: Stamp) -> str | None:
-        # The first release took the folder with the link for the one beside the store.
+        # If the store is a link, names in format 1 are relative to the folder that holds the link.
         name, earlier_name = path.removeprefix(self._beside), path.removeprefix(self._beside_link)
         *stamped, digest = self._known.get(name) or self._known.get(earlier_name) or [None]
         return digest if tuple(stamped) == current else None

@@ -40,6 +40,6 @@ def drafts(root: Path) -> Iterator[Path]:
 
 
 def registrations(root: Path) -> list[Path]:
-    """Format 1 named them by a fingerprint, and format 2 does by a longer random id."""
+    """Format 1 names them by a fingerprint, and format 2 by a longer random id."""
     files = sorted(root.glob("experiments/*.json"))
     return [file for file in files if re.fullmatch("[0-9a-f]{20}|[0-9a-f]{32}", file.stem)]

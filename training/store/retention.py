@@ -18,7 +18,7 @@ from training.store.trajectory import Trajectory
 
 
 class Retention(BaseModel, frozen=True):
-    """A job of the first release fails on a key here that it does not know, so a new one belongs in `Claim`."""
+    """A running job that reads format 1 fails on an unknown key here, so a new one belongs in `Claim`."""
 
     keep_last: int = 2
     keep_best: int = 0

@@ -40,7 +40,7 @@ def _export_result(spec: RunSpec) -> None:
     if not (checkpoint := run.kept(step)):
         way_on = run.how_to_restore(run.chain.own[step]) if step in run.chain.own else "Set export.which to `last`."
         raise UserError(f"run {spec.name}: the weights of step {step}, which is to be exported, are not kept. {way_on}")
-    if is_whole(run.export):  # the first release took another step if the best one was not kept
+    if is_whole(run.export):  # an export in format 1 may be of another step than the best
         remove(run.export)
     settings = spec.settings.export
     with committing(run.export) as draft:

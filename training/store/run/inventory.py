@@ -110,7 +110,7 @@ class Inventory:
         return found
 
     def is_outdated(self, evaluation: dict[str, Any]) -> bool:
-        """Whether a release has made it, on documents that no longer count."""
+        """Whether it lacks today's method, and so counts documents that are to be set aside."""
         return not METHOD.items() <= evaluation.items() and self._sets_documents_aside
 
     @cached_property

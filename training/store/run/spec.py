@@ -45,7 +45,7 @@ class RunSpec(BaseModel, frozen=True):
     validations: dict[str, Covered] = {}
     """By key, the sources of its validation, and of those that it may have had before."""
     faults: list[str] | None = None
-    """What a release would have got wrong in it. None in the spec of such a release."""
+    """The corrections in `migrations/faults.py` that concern it. None in a spec that does not record them."""
     export_key: str
     check: Path
     references: Path | None = None
