@@ -1,4 +1,4 @@
-"""Speed and memory of the data layer. docs/data.md has the method and the current figures.
+"""Speed and memory of the data layer. docs/performance.md has the method and the current figures.
 
 python -m benchmarks.data corpus FOLDER... --out corpus.jsonl
 python -m benchmarks.data tokenize corpus.jsonl --tokenizer openai-community/gpt2

@@ -1,4 +1,4 @@
-# For `snakemake --sdm conda` with GPUs: CUDA 12.9, without apex and flash-attn (docs/gpu-software.md).
+# For `snakemake --sdm conda` with GPUs: CUDA 12.9, without apex and flash-attn (docs/cluster.md).
 # On a login node without a GPU, set CONDA_OVERRIDE_CUDA=12.9.
 channels: [conda-forge]
 dependencies:

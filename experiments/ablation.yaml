@@ -1,4 +1,4 @@
-# Does it pay to clean the data? All runs share the tokenizer and the held-out text. See docs/decisions.md.
+# Does it pay to clean the data? All runs share the tokenizer and the held-out text. See docs/studies.md.
 #     snakemake --profile local all --configfile experiments/ablation.yaml
 #     samerun inspect --removed clean --configfile experiments/ablation.yaml
 #     samerun diff raw clean --configfile experiments/ablation.yaml

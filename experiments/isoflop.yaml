@@ -1,4 +1,4 @@
-# Five sizes at each of three budgets of compute: which size makes the most of a budget? See docs/scaling.md.
+# Five sizes at each of three budgets of compute: which size makes the most of a budget? See docs/studies.md.
 #     snakemake --profile local all --configfile experiments/isoflop.yaml
 extends: ladder.yaml
 name: isoflop

@@ -1,4 +1,4 @@
-# Four sizes of a tiny Llama, each trained for three lengths, on Python's own documentation. See docs/scaling.md.
+# Four sizes of a tiny Llama, each trained for three lengths, on Python's own documentation. See docs/studies.md.
 #     snakemake --profile local all --configfile experiments/ladder.yaml
 #     samerun fit --configfile experiments/ladder.yaml
 name: ladder

@@ -1,4 +1,4 @@
-# How much of each source? 24 drawn mixtures, and then the one that they speak for. See docs/decisions.md.
+# How much of each source? 24 drawn mixtures, and then the one that they speak for. See docs/studies.md.
 #     snakemake --profile local all --configfile experiments/mixture.yaml
 #     samerun fit --mixture --configfile experiments/mixture.yaml
 name: mixture

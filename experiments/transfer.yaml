@@ -1,4 +1,4 @@
-# Does the best learning rate carry over from a narrow model to a wide one? See docs/decisions.md.
+# Does the best learning rate carry over from a narrow model to a wide one? See docs/studies.md.
 #     samerun check --mup --configfile experiments/transfer.yaml
 #     snakemake --profile local all --configfile experiments/transfer.yaml
 name: transfer

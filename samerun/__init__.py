@@ -1,4 +1,4 @@
-"""An experiment's results in Python: `samerun.load("config.yaml").metrics`. See docs/notebooks.md."""
+"""An experiment's results in Python: `samerun.load("config.yaml").metrics`. See docs/using-results.md."""
 
 from samerun.results import Results
 from samerun.study import Study, load

@@ -1,6 +1,7 @@
 """The manual's settings and the small example experiments, each up to its first step in a real training job.
 
 The files and Hub models that they name are stand-ins. Where one has several runs, all are checked and one is trained.
+An example of the latest release is trained only if it has a setting or a choice that no other one has.
 """
 
 import contextlib
@@ -18,7 +19,8 @@ from experiments.preference_pairs import write_pairs
 from experiments.stand_ins import write_stand_ins
 from tests.support.faults import stepping
 from tests.support.lab import REPOSITORY, sentences
-from tests.test_docs import EXAMPLES
+from tests.support.manual import MARKER, PAGES, blocks_of
+from tests.test_docs import RELEASED, TODAYS
 from training.launch import jobs
 from training.plan.actions import PREPARATION
 from training.plan.without_snakemake import run_without_snakemake
@@ -26,11 +28,35 @@ from training.settings.document import Document
 
 pytestmark = pytest.mark.slow
 
-# The tests of the cluster, the services and the store cover examples that have only these sections.
+# The tests of the cluster, the services and the store cover released examples that have only these sections.
 NOT_ABOUT_TRAINING = {"resources", "store", "tracking", "upload", "evaluation", "checkpoint"}
 SHIPPED = ("batch-ramp", "distill", "dpo", "ema", "isoflop", "long-context", "muon", "own-code", "z-loss")
-CASES = {name: text for name, text in EXAMPLES.items() if not set(yaml.safe_load(text)) <= NOT_ABOUT_TRAINING}
-CASES |= {name: (REPOSITORY / f"experiments/{name}.yaml").read_text() for name in SHIPPED}
+CHOICES = {"architecture", "batching", "determinism", "document", "format", "load", "method", "quantization"}
+
+
+def features(value, key=None):
+    """The keys in an example, whatever it calls its sources and runs, and the values of those that choose a method."""
+    if not isinstance(value, dict):
+        return {(key, value)} if key in CHOICES or value is None else {key}
+    is_named = key in ("sources", "runs", "mixture", "probes", "size", "batch_ramp")
+    inner = (features(each, "NAME" if is_named else name.rpartition(".")[2]) for name, each in value.items())
+    return {key}.union(*inner)
+
+
+def cases():
+    """The tutorial's are trained on the cluster."""
+    found = {name: text for name, text in TODAYS.items() if not (MARKER.search(text) or name.startswith("tutorial"))}
+    found |= {name: (REPOSITORY / f"experiments/{name}.yaml").read_text() for name in SHIPPED}
+    trained = set().union(*(features(yaml.safe_load(text)) for text in found.values()))
+    for name, text in RELEASED.items():
+        settings = yaml.safe_load(text)
+        if not (set(settings) <= NOT_ABOUT_TRAINING or features(settings) <= trained):
+            found[name] = text
+            trained |= features(settings)
+    return found
+
+
+CASES = cases()
 # The same kind of run, on a machine with two cores and no network.
 SMALLER = {
     "nodes: 8, min_nodes: 2, devices_per_node: 8, regrow_minutes: 30": "",
@@ -43,8 +69,12 @@ SMALLER = {
     "sequence_length: 8192": "sequence_length: 512",
     "dataset: org/news, revision: main, ": "",
     "dataset: org/news": "path: news",
+    "/scratch/my-lab/store": "scratch/store",
 }
-MODELS = ("openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M", "results/demo/runs/main/model")
+MODELS = (
+    *("openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M", "HuggingFaceTB/SmolLM2-135M-Instruct"),
+    "results/demo/runs/main/model",
+)
 JSON_LINES = (
     *("web/1.jsonl", "web/2.jsonl.zst", "wiki/1.jsonl", "2023/1.jsonl.gz", "2024/1.jsonl.gz"),
     *("a.jsonl", "b.jsonl", "wiki.jsonl", "exam.jsonl", "qa.jsonl", "chat.jsonl", "pairs.jsonl", "seed_tasks.jsonl"),
@@ -96,6 +126,11 @@ def write_named_files(lab):
     pyarrow.parquet.write_table(pa.table({"input_ids": ids.tolist()}), made("ids.parquet"))
     shutil.copytree(REPOSITORY / "experiments/own_code", lab.folder / "my")
     made("my/opt.py").write_text("import torch\n\n\nclass Opt(torch.optim.SGD):\n    pass\n")
+    questions = [{"question": f"Capital {number}?", "choices": ["Rome", "Oslo"], "label": 0} for number in range(5)]
+    made("tasks/capitals.jsonl").write_text("".join(json.dumps(each) + "\n" for each in questions))
+    for block in (block for page in PAGES for block in blocks_of(page)):
+        if block.file and block.language in ("python", "text"):
+            block.save(lab.folder)
 
 
 @pytest.mark.parametrize("name", CASES)
@@ -106,7 +141,7 @@ def test_example_trains(copied_lab, name):
     default = Document(yaml.safe_load((REPOSITORY / "config.yaml").read_text()))
     default.assign("resources.devices_per_node", 2 if "context_parallel" in text else 1, "")
     (lab.folder / "default.yaml").write_text(yaml.safe_dump(default.values))
-    is_whole = "extends:" in text or "name: plays" in text
+    is_whole = "extends:" in text or "name: plays" in text or text.startswith("# config.yaml")
     (lab.folder / "config.yaml").write_text(text if is_whole else f"extends: default.yaml\n{text}")
 
     with contextlib.chdir(lab.folder):

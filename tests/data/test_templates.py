@@ -69,7 +69,7 @@ def test_every_published_template_gives_transformers_text_and_trls_mask():
                 assert (word in answers) == bool(is_learned and word in text), (where, marked(*example))
             rendered += 1
             if markers:
-                # The two choices of docs/data.md: what a prompt supplies is not learned, and all reasoning is.
+                # As docs/fine-tuning.md says, what a prompt supplies is not learned, and all reasoning is.
                 given = re.compile(r"(<assistant>|</?think>|</s>)+")
                 assert all(map(given.fullmatch, only_in(text, markers, example.spans))), (where, marked(*example))
                 more = " ".join(only_in(text, example.spans, markers))

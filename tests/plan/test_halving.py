@@ -36,7 +36,7 @@ RATES = {"sweep": {"optimizer.lr": [0.1, 0.2, 0.3, 0.4]}, "halving": {"at_steps"
 @pytest.mark.slow
 def test_a_killed_study_ends_with_the_winner_as_trained_alone_and_a_rule_of_ones_own_gets_it(new_lab, finished_lab):
     lab = new_lab({"sweep": {"optimizer.lr": [1e-4, 0.01]}, "halving": {"at_steps": [5]}, "evaluation.inline": True})
-    [rule] = re.findall(r"```python\n(rule .*?)```", (REPOSITORY / "docs/own-rules.md").read_text(), re.DOTALL)[:1]
+    [rule] = re.findall(r"(rule archive:.*?\n)\n", (REPOSITORY / "docs/ideas.md").read_text(), re.DOTALL)
     with (lab.folder / "workflow/Snakefile").open("a") as snakefile:
         snakefile.write("\n" + rule.replace("results/demo", "results/tiny"))
     lab.run(PREPARATION)

@@ -1,4 +1,4 @@
-"""The settings of docs/ideas.md and docs/own-code.md, through the planner and real trainers."""
+"""The settings of docs/ideas.md and docs/fine-tuning.md, through the planner and real trainers."""
 
 import json
 import math

@@ -14,14 +14,28 @@ from training.settings.validation import settings_tree
 INTRODUCTION = """\
 # Settings reference
 
-This page lists every setting. `samerun schema --markdown` prints it, and `samerun schema` prints the same as a JSON
-schema for your editor. Paths are relative to the folder in which you run the command.
-
-[settings.md](settings.md) explains how files, overrides and sweeps combine.
-
-A settings file is UTF-8 and at most 1 MB, and describes at most 1,000 runs. A run saves and evaluates at most
-a million times.
+`samerun schema --markdown` prints this page. [Files and commands](settings.md) explains how settings combine.
 """
+COMMON = {
+    "data.sources": ('{web: {path: "web/*.jsonl"}}', "The text, as named sets of files"),
+    "data.sequence_length": ("1024", "The tokens that the model sees at once"),
+    "data.holdout": ("0.01", "The share of documents that is kept for validation; by default none"),
+    "tokenizer": ("{train: {vocab_size: 4096}}", "Or `{pretrained: NAME}`. A pretrained model brings its own"),
+    "model": ("{architecture: llama, settings: {hidden_size: 512}}", "Or `{pretrained: NAME}`, to fine-tune"),
+    "train.steps": ("1000", "The length of the run. `train.epochs` and `train.tokens` also give one"),
+    "train.global_batch_size": ("64", "The sequences in a step, over all devices"),
+    "optimizer.lr": ("1e-3", "The peak learning rate, and the first thing to sweep"),
+    "schedule.warmup_steps": ("100", "The steps in which the rate rises to its peak"),
+    "resources": ("{nodes: 2, devices_per_node: 8}", "Where it trains. The number of devices changes no bit"),
+}
+"""What nearly every experiment sets, each with an example and a plain meaning."""
+ALL_SETTINGS = """\
+## Every setting
+
+{contents}
+
+Paths are relative to the folder in which you run the command. A settings file is UTF-8 and at most 1 MB, and describes
+at most 1,000 runs. A run saves and evaluates at most a million times."""
 FORMULA = {
     "type": "object",
     "properties": {"$formula": {"description": "Works the value out from other settings."}},
@@ -77,6 +91,20 @@ def _also_allow(setting: dict[str, Any], form: dict[str, Any]) -> None:
 
 
 def reference_page() -> str:
+    sections = _sections()
+    contents = ", ".join(f"[{name}](#{name.lower().replace(' ', '-')})" for name in sections)
+    parts = [f"### {name}\n\n{text}" for name, text in sections.items()]
+    return "\n\n".join([INTRODUCTION.rstrip(), _common(), ALL_SETTINGS.format(contents=contents), *parts])
+
+
+def _common() -> str:
+    rows = [_row(f"`{key}`", f"`{example}`", meaning) for key, (example, meaning) in COMMON.items()]
+    lead = "Most experiments need no others. [The tutorial](tutorial.md) has them all in one file."
+    return f"## The ten that matter\n\n{lead}\n\n| Key | Example | Meaning |\n|---|---|---|\n" + "\n".join(rows)
+
+
+def _sections() -> dict[str, str]:
+    """The text of each, by name."""
     fields = [(key, field) for key, field in settings_tree(SettingsFile) if key[-1] != "repeated_prefixes"]
     fields = [(key, field) for key, field in fields if key[:-1] not in LIKE_THE_ONE_BEFORE]
     sections = {key[0]: "" for key, _ in fields if len(key) > 1}
@@ -88,11 +116,14 @@ def reference_page() -> str:
             continue
         choices = ", ".join(f"`{choice}`" for choice in _choices(field.annotation))
         meaning += f" Choices: {choices}." if choices.count("`") > 2 else ""
-        row = f"| `{'.'.join(key)}` | {_default(field)} | {meaning} |"
+        row = _row(f"`{'.'.join(key)}`", _default(field), meaning)
         tables[key[0] if len(key) > 1 else "Top level"].append(row)
     header = "| Key | Default | Meaning |\n|---|---|---|\n"
-    pages = [f"## {name}\n\n{sections.get(name, '')}{header}" + "\n".join(rows) for name, rows in tables.items()]
-    return "\n\n".join([INTRODUCTION.rstrip(), *pages])
+    return {name: sections.get(name, "") + header + "\n".join(rows) for name, rows in tables.items()}
+
+
+def _row(*cells: str) -> str:
+    return "| " + " | ".join(cell.replace("|", r"\|") for cell in cells) + " |"
 
 
 def _choices(annotation: Any) -> list[str]:

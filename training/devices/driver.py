@@ -24,7 +24,7 @@ def require_gpu() -> None:
     if torch.cuda.is_available():
         return
     if not built_for:
-        problem = f"torch {torch.__version__} is not a CUDA build. Install one (docs/gpu-software.md)"
+        problem = f"torch {torch.__version__} is not a CUDA build. Install one (docs/cluster.md)"
     elif not driver:
         problem = (
             f"no GPU is visible on {node}, where NVIDIA's driver (libcuda.so.1) is not found. "
@@ -56,7 +56,7 @@ def _driver_too_old(node: str, driver: tuple[int, int], built_for: str) -> str:
     needed = f"driver {OLDEST_DRIVER[major]} or later" if major in OLDEST_DRIVER else f"a driver for CUDA {major}"
     way_on = "Have the driver updated"
     if driver[0] in OLDEST_DRIVER:  # no torch that samerun supports is built for an older CUDA than these
-        way_on += f", or install a torch that is built for CUDA {driver[0]} (docs/gpu-software.md)"
+        way_on += f", or install a torch that is built for CUDA {driver[0]} (docs/cluster.md)"
     return (
         f"the NVIDIA driver on {node} is too old. It supports CUDA {driver[0]}.{driver[1]}, and torch "
         f"{torch.__version__} is built for CUDA {built_for}, which needs {needed}. {way_on}"

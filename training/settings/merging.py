@@ -1,4 +1,4 @@
-"""What becomes of earlier settings when later ones are laid over them. docs/settings.md has an example of each rule."""
+"""What becomes of earlier settings when later ones are laid over them. docs/settings.md lists the rules."""
 
 from typing import Any
 
