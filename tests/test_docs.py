@@ -120,7 +120,7 @@ def test_samerun_is_installed_from_a_url_or_a_wheel_and_with_extras_that_it_has(
     """The name on PyPI is not this project's."""
     installs = [code for text in TEXTS.values() for code in code_in(text) if re.search("pip install .*samerun", code)]
     url, wheel = (shlex.split(code)[-1] for code in installs)
-    assert re.fullmatch(r"samerun\[peft\] @ git\+\S+", url)
+    assert re.fullmatch(r"samerun\[peft\] @ git\+file://localhost/\S+", url)  # pip 23 refuses one without a host
     assert wheel == f"dist/samerun-{__version__}-py3-none-any.whl[peft]"
     table = TEXTS["tutorial.md"].partition("| Extra |")[2].partition("\n\n")[0]
     extras = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["optional-dependencies"]
