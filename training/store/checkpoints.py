@@ -41,7 +41,7 @@ COLUMNS = {
     PROBES: ("step", "name", "value"),
     ANSWERS: ("step", "group", "reward", "advantage", "tokens", "cut_off", "rewards", "prompt", "answer"),
 }
-DIGEST = "digest"  # the last column of the metrics, which the steps of earlier releases lack
+DIGEST = "digest"  # the last column of the metrics, which a stored step may lack
 FORMAT_1_FOLDER = "steps"
 
 
