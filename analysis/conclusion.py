@@ -107,7 +107,7 @@ def _at_equal_tokens(ranked: list[Candidate], kind: str) -> Iterator[str]:
     else:
         yield "There is no single best setting, because the runs differ in length and have no evaluation in common."
     ends = {each.label: (each.runs[0].manifest["step"], summary.tokens(each.runs[0])) for each in ranked}
-    lengths = [f"{label} {counted(steps, 'step')} ({compact(tokens)} tokens)" for name, (steps, tokens) in ends.items()]
+    lengths = [f"{name} {counted(steps, 'step')} ({compact(tokens)} tokens)" for name, (steps, tokens) in ends.items()]
     yield f"The runs differ in length: {listed(lengths, 6)}."
     if level.losses and level.kind != kind:
         yield "They have no evaluation in common, so this is the mean over the last tenth of those tokens."

@@ -2,9 +2,7 @@
 #     snakemake --profile local all --configfile experiments/own-code.yaml
 extends: config.yaml
 name: own-code
-model: {architecture: "experiments/own_code/net.py:Net"}
-runs:
-  main: {model.settings: {width: 128, depth: 2}} # a dotted key, so that none of the Llama's settings is inherited
+model: {architecture: "experiments/own_code/net.py:Net", settings: {width: 128, depth: 2}}
 objective: {name: "experiments/own_code/loss.py:Focal", settings: {gamma: 1}}
 monitor:
   probes:

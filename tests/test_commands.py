@@ -118,9 +118,20 @@ def check_settings(_, output, __):
     assert "train main to step 400" in output and re.search(r"^main +pending +0 +400", output, re.MULTILINE)
 
 
+def check_reinforcement_learning(folder, output, _):
+    runs = folder / "results/grpo/runs"
+    rewards = pd.read_csv(runs / "rewarded/evaluations.csv").query("metric == 'reward'").value
+    assert rewards.iloc[0] < 0.3 and rewards.iloc[-1] > 0.8 and "Pick from" in output
+    tuned, rewarded = (
+        pd.read_csv(runs / run / "items.csv").text.str.partition(":")[0] for run in ("tuned", "rewarded")
+    )
+    assert set(tuned) == set(rewarded) and len(set(tuned)) > 200, "both runs hold out the same prompts"
+
+
 # Every command has to succeed. These pages also say what comes of them.
 CHECKS = {
     "ideas.md": check_ideas,
+    "reinforcement-learning.md": check_reinforcement_learning,
     "reproducibility.md": check_reproducibility,
     "settings.md": check_settings,
     "studies.md": check_studies,

@@ -78,6 +78,7 @@ MODELS = (
 JSON_LINES = (
     *("web/1.jsonl", "web/2.jsonl.zst", "wiki/1.jsonl", "2023/1.jsonl.gz", "2024/1.jsonl.gz"),
     *("a.jsonl", "b.jsonl", "wiki.jsonl", "exam.jsonl", "qa.jsonl", "chat.jsonl", "pairs.jsonl", "seed_tasks.jsonl"),
+    "sums.jsonl",
 )
 
 
@@ -86,6 +87,7 @@ def record(number, text):
     messages = [{"role": "user", "content": question}, {"role": "assistant", "content": answer}]
     return {"text": f"{number}: {text}", "messages": messages, "question": question, "good": answer, "bad": "no"} | {
         "answers": [{"text": answer}],
+        "answer": str(number),
         "instruction": question,
         "instances": [{"input": "", "output": answer}],
     }

@@ -38,3 +38,10 @@ def test_any_other_device_is_measured_without_drawing_random_numbers(monkeypatch
     monkeypatch.setattr(flops.time, "perf_counter", count().__next__)  # each product takes a second
     assert flops.peak_flops(tiny.CPU, torch.float32) == 2 * 256**3
     assert torch.equal(torch.get_rng_state(), before)
+
+
+def test_mfu_is_the_share_of_all_gpus_peak_and_a_cpu_has_none(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "get_device_name", lambda device: "NVIDIA H100 80GB HBM3")  # a stand-in
+    per_speed = flops.mfu_per_speed(57.9e9, torch.device("cuda"), torch.bfloat16, ranks=64)
+    assert 437_000 * per_speed == pytest.approx(0.4, abs=0.001)
+    assert flops.mfu_per_speed(57.9e9, tiny.CPU, torch.float32, ranks=1) is None

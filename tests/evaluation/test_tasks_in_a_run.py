@@ -2,6 +2,7 @@
 
 import json
 
+import pandas as pd
 import pytest
 import yaml
 
@@ -27,3 +28,22 @@ def test_a_local_task_scores_as_in_lm_eval(new_lab, tmp_path):
     theirs = lm_eval.simple_evaluate("hf", {"pretrained": str(lab.results / "runs/main/model")}, **options)
     ours = {row["metric"]: float(row["value"]) for row in lab.table("evaluations.csv") if row["source"] == "ending"}
     assert ours["perplexity"] == pytest.approx(theirs["results"]["ending"]["perplexity,none"], rel=1e-5)
+
+
+def test_a_task_that_tells_runs_apart_decides_the_headline(new_lab, tmp_path):
+    pytest.importorskip("lm_eval")
+    lab = new_lab({"train.steps": 40, "runs": {"idle": {"optimizer.lr": 1e-9}, "learned": {}}})
+    lab.set({"evaluation.tasks": {"names": ["order"], "include_path": "tasks"}, "evaluation.rank_by": "order/acc"})
+    (folder := lab.folder / "tasks").mkdir()
+    texts = (text.split()[:5] for text in sentences(20, seed=4))
+    rows = [{"start": first, "choices": [" ".join(rest[::-1]), " ".join(rest)]} for first, *rest in texts]
+    (folder / "rows.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    data = {"data_files": {"test": str(folder / "rows.jsonl")}, "cache_dir": str(tmp_path / "cache")}
+    task = {"task": "order", "dataset_path": "json", "dataset_kwargs": data, "test_split": "test"}
+    task |= {"output_type": "multiple_choice", "doc_to_text": "start", "doc_to_choice": "choices", "doc_to_target": 1}
+    (folder / "order.yaml").write_text(yaml.safe_dump(task))
+    lab.run()
+
+    scores = pd.read_csv(lab.results / "summary.csv").set_index("run")["order/acc"]
+    assert scores["idle"] < 0.8 and scores["learned"] == 1
+    assert "<b>learned has the highest order/acc: 1.0000" in (lab.results / "report.html").read_text()

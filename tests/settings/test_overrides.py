@@ -185,3 +185,17 @@ def test_an_option_that_snakemake_would_drop_is_refused():
     refuse_endless_files(["all", "--config", "seed=1", "name=a", "-n"])
     with pytest.raises(SystemExit, match="--config seed=1: Snakemake drops it"):
         refuse_endless_files(["all", "--config", "seed=1", "-C", "name=a"])
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "model: {architecture: net.py:Net, settings: {width: 8}}",
+        "runs: {main: {model: {architecture: net.py:Net, settings: {width: 8}}}}",
+        "model: {architecture: net.py:Net}\nruns: {main: {model.settings: {width: 8}}}",
+        ["model: {architecture: a.py:A, settings: {width: 8}}", "model: {architecture: net.py:Net, settings: {}}"],
+    ],
+)
+def test_a_class_of_your_own_inherits_no_settings_of_a_llama(load, capsys, text):
+    assert load(text).runs["main"].model.settings == {"width": 8}
+    assert capsys.readouterr().err == ""

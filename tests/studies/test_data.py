@@ -9,6 +9,8 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from tests.support.lab import sentences
 from training.data.batches.batches import TrainingBatches
+from training.trainer.tracking.outbox import Outbox
+from training.trainer.tracking.rows import Onlooker
 
 
 def test_text_a_flat_file_and_input_ids_give_the_same_weights(finished_lab):
@@ -27,7 +29,7 @@ def test_text_a_flat_file_and_input_ids_give_the_same_weights(finished_lab):
 
 
 @pytest.mark.slow
-def test_experts_are_watched_without_a_change_of_bits_on_whole_documents(new_lab):
+def test_experts_are_watched_without_a_change_of_bits_on_whole_documents(new_lab, tmp_path):
     experts = {"intermediate_size": 32, "num_key_value_heads": 2, "num_local_experts": 4, "num_experts_per_tok": 2}
     lab = new_lab({"model.architecture": "mixtral", "data.batching": "whole", "data.sequence_length": 64})
     lab.set({f"model.settings.{key}": value for key, value in experts.items()})
@@ -51,3 +53,8 @@ def test_experts_are_watched_without_a_change_of_bits_on_whole_documents(new_lab
         "min_load": loads.min().item(),
     }
     assert {key: float(value) for key, value in fourth.items()} == pytest.approx(expected, rel=1e-4)
+
+    Onlooker(watched.spec("longer"), outbox := Outbox(tmp_path / "for W&B"), live_after=None).look(is_over=True)
+    sent = [row["experts/max_load"] for row in outbox.take().values() if "experts/max_load" in row]
+    assert sent == [float(row["max_load"]) for row in watched.table("experts.csv", "longer")]
+    assert watched.samerun("report") == 0 and "<h2>Experts" in (watched.results / "report.html").read_text()

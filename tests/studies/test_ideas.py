@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 import shutil
 import tarfile
 
@@ -157,7 +158,7 @@ TUNED = {
 
 
 @pytest.mark.slow
-def test_dpo_scores_each_pair_once_with_the_starting_model_also_after_a_resume(new_lab):
+def test_dpo_scores_each_pair_once_with_the_starting_model_also_after_a_resume(new_lab, capsys):
     labs = [
         new_lab({"train.steps": 4, "runs": {"base": {}, "tuned": TUNED}, "evaluation.inline": each})
         for each in (False, True)
@@ -172,6 +173,9 @@ def test_dpo_scores_each_pair_once_with_the_starting_model_also_after_a_resume(n
     lab.set({"runs.tuned": TUNED | {"train.steps": 2}})
     lab.run_to_results()
     held_out = int(next(row["value"] for row in lab.table("evaluations.csv", "tuned") if row["metric"] == "pairs"))
+    assert [row["documents"] for row in lab.manifest("tuned")["data"]["sources"]] == [60 - held_out, held_out]
+    assert lab.samerun("inspect", "tuned", "--step", "1") == 0
+    assert re.findall(r"--- pair 1, (\w+)", capsys.readouterr().out) == ["chosen", "rejected"]
     assert f"scored {12 + held_out} new pairs" in logs(lab, "tuned")
     lab.set({"runs.tuned": TUNED | {"resources.devices_per_node": 3}})
     lab.run_to_results()

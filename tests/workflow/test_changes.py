@@ -60,9 +60,8 @@ def test_each_change_reruns_what_it_makes_stale(new_lab):
     assert len(lab.output.splitlines()) <= 40 and "jobid" not in lab.output
     assert f"step 12/12  loss {float(lab.table('metrics.csv')[-1]['loss']):.4f}" in lab.output
     first = lab.outcome()
-    shares = [float(row["mfu"]) / float(row["tokens_per_second"]) for row in lab.table("metrics.csv")]
-    assert min(shares) == pytest.approx(max(shares), rel=0.01) and min(shares) > 0
-    assert "Model FLOPs utilisation" in (lab.results / "report.html").read_text()
+    assert {row["mfu"] for row in lab.table("metrics.csv")} == {""}
+    assert "Model FLOPs utilisation" not in (lab.results / "report.html").read_text()
     losses = [float(row["value"]) for row in lab.table("evaluations.csv") if row["metric"] == "loss"]
     command = [sys.executable, "-c", PLAIN_TRANSFORMERS, lab.results / "runs/main/model", lab.folder / "held.jsonl"]
     assert len(losses) == 2

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from training.fingerprint import fingerprint
 from training.plan.numerics import VERSION_1_FILE, Code, code_name, file_digests, identify
-from training.settings.model import file_of
+from training.settings.user_code import file_of
 from training.settings.user_files import UserFiles
 from training.store.entries import committing, is_whole
 from training.store.files import read_checked_json, write_checked_json

@@ -12,8 +12,8 @@ from training.fingerprint import fingerprint
 from training.plan.actions import Action
 from training.plan.code import Snapshot
 from training.plan.inputs import Inputs
-from training.settings.model import file_of
 from training.settings.run import Settings
+from training.settings.user_code import file_of
 
 
 class CuratedPiece(NamedTuple):

@@ -30,9 +30,9 @@ from training.plan.runs import PlannedRun, RunPlanner
 from training.results.files import RECEIPTS
 from training.results.restore import repairs
 from training.settings.experiment import Experiment
-from training.settings.model import file_of
 from training.settings.resources import Container
 from training.settings.run import Settings
+from training.settings.user_code import file_of
 from training.store.checkpoints import Checkpoint
 from training.store.evaluation_history import note_evaluation_code, note_validations
 from training.store.experiments import Membership

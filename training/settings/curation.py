@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import AfterValidator, Field, model_validator
 
 from training.settings.base import Section
-from training.settings.model import file_of
+from training.settings.user_code import file_of
 
 RULES = ("gopher_quality", "gopher_repetition", "c4_quality", "fineweb_quality")
 

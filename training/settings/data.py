@@ -12,8 +12,8 @@ from pydantic.json_schema import SkipJsonSchema
 
 from training.settings.base import Count, Name, NonNegative, Positive, Section, Share
 from training.settings.curation import Decontaminate, Dedup, Filter
-from training.settings.model import file_of
 from training.settings.samples import ANSWER, PREFERENCE_PAIR, SEQUENCE, SampleKind
+from training.settings.user_code import file_of
 
 Format = Literal["auto", "text", "jsonl", "json", "csv", "tsv", "parquet", "arrow", "megatron", "tokens", "python"]
 Batching = Literal["packing", "padding", "whole"]

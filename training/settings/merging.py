@@ -3,6 +3,7 @@
 from typing import Any
 
 from training.settings.schedule import ALTERNATIVES
+from training.settings.user_code import file_of
 
 Key = tuple[str, ...]
 
@@ -38,6 +39,8 @@ def merge_values(earlier: dict[str, Any], later: dict[str, Any], section: Key = 
         earlier.clear()
     if section == ("objective",) and later.get("name") not in (None, earlier.get("name", "cross_entropy")):
         earlier.clear()  # each objective has keys of its own
+    if section == ("model",) and "settings" in later and _changes_to_own_class(earlier, later):
+        earlier.pop("settings", None)  # the class knows nothing of another architecture's keys
     give_way(earlier, later, section)
     for name, value in later.items():
         key = (*section, name)
@@ -47,6 +50,10 @@ def merge_values(earlier: dict[str, Any], later: dict[str, Any], section: Key = 
             merge_values(earlier[name], value, key)
         else:
             earlier[name] = value
+
+
+def _changes_to_own_class(earlier: dict[str, Any], later: dict[str, Any]) -> bool:
+    return bool(file_of(str(later.get("architecture"))) and not file_of(str(earlier.get("architecture"))))
 
 
 def give_way(earlier: dict[str, Any], later: dict[str, Any], section: Key) -> None:

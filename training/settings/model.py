@@ -1,18 +1,12 @@
 """The `model` and `peft` sections."""
 
-import re
 from typing import Annotated, ClassVar, Literal, Self
 
 from pydantic import Field, JsonValue, field_validator, model_validator
 
 from training.settings.base import Count, Natural, Positive, Section, Share
 from training.settings.mup import FAMILIES, Mup
-
-
-def file_of(reference: str | None) -> str | None:
-    """`my/net.py` for `my/net.py:Net`; None for anything that does not point into a Python file."""
-    match = re.fullmatch(r"(.+\.py):\w+", reference or "")
-    return match[1] if match else None
+from training.settings.user_code import file_of
 
 
 class Model(Section):

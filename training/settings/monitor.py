@@ -5,7 +5,7 @@ from typing import Self
 from pydantic import Field, field_validator, model_validator
 
 from training.settings.base import Count, Name, Section
-from training.settings.model import file_of
+from training.settings.user_code import file_of
 
 PROFILED_STEPS = {"wait": 1, "warmup": 2, "active": 3}
 FLOP_COUNTER_WARMUP_STEPS = 3

@@ -5,8 +5,8 @@ from typing import Any, ClassVar, Literal, Self
 from pydantic import Field, JsonValue, field_validator, model_validator
 
 from training.settings.base import Count, NonNegative, Positive, Section
-from training.settings.model import file_of
 from training.settings.rewards import Reward
+from training.settings.user_code import file_of
 
 # The keys that each objective takes. Any other name is a user's class.
 KEYS = {

@@ -5,7 +5,7 @@ from typing import ClassVar, Literal, Self
 from pydantic import Field, JsonValue, field_validator, model_validator
 
 from training.settings.base import NonNegative, Positive, Section, Share
-from training.settings.model import file_of
+from training.settings.user_code import file_of
 
 StateDtype = Literal["float32", "bfloat16"]
 

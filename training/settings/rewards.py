@@ -7,7 +7,7 @@ from typing import Self
 from pydantic import field_validator, model_validator
 
 from training.settings.base import Section
-from training.settings.model import file_of
+from training.settings.user_code import file_of
 
 
 class Reward(Section):

@@ -1,6 +1,7 @@
 """Loads a class or function that the settings name as `my/file.py:name`."""
 
 import importlib.util
+import re
 import sys
 from pathlib import Path
 from types import ModuleType
@@ -13,6 +14,12 @@ from training.settings.user_files import UserFiles
 # One process may load several versions of a user's files, as a notebook does that opens two runs.
 _imported: dict[str, bytes] = {}
 _main_modules: dict[str, ModuleType] = {}
+
+
+def file_of(reference: str | None) -> str | None:
+    """`my/net.py` for `my/net.py:Net`; None for anything that does not point into a Python file."""
+    match = re.fullmatch(r"(.+\.py):\w+", reference or "")
+    return match[1] if match else None
 
 
 def load_definition(reference: str, key: str) -> Any:

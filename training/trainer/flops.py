@@ -13,6 +13,11 @@ TRIAL_SIZES = (256, 512, 1024, 2048, 4096)
 TRIAL_SECONDS = 0.002
 
 
+def mfu_per_speed(flops_per_token: int, device: torch.device, dtype: torch.dtype, ranks: int) -> float | None:
+    """The MFU of one token a second. A CPU has no peak that holds from one moment to the next."""
+    return flops_per_token / (ranks * peak_flops(device, dtype)) if device.type == "cuda" else None
+
+
 def peak_flops(device: torch.device, dtype: torch.dtype) -> float:
     """The maker's figure where there is one. Otherwise the fastest of a few matrix products, as they run here."""
     if dtype.itemsize == 2 and (listed := listed_peak_flops(device)):

@@ -16,7 +16,7 @@ from training.store.checkpoints import DIGEST, METRICS, Checkpoint, Record, form
 from training.store.files import read_checked_json
 from training.store.run.spec import RunSpec
 from training.trainer.digest import Digest
-from training.trainer.flops import flops_per_token, peak_flops
+from training.trainer.flops import flops_per_token, mfu_per_speed
 
 PROGRESS_SECONDS = 1
 LOG_SECONDS = 10
@@ -29,12 +29,11 @@ class Recorder:
         self._spec, self._trajectory, self._attempt = spec, spec.trajectory, attempt
         self._writes, self._ranks = dist.get_rank() == 0, dist.get_world_size()
         self._mfu_per_speed: float | None = None
-        # A CPU has no peak that holds from one moment to the next, and grpo computes fewer tokens than it trains on.
-        if self._writes and engine.device.type == "cuda" and not spec.engine.sample.is_sampled:
-            peak = self._ranks * peak_flops(engine.device, COMPUTE_DTYPE[engine.backends.precision])
+        if self._writes and not spec.engine.sample.is_sampled:  # grpo computes fewer tokens than it trains on
             counted = (read_checked_json(spec.check / "check.json") or {}).get("model", {})
             flops = counted.get("flops_per_token") or flops_per_token(engine.module, spec.engine.sequence_length)
-            self._mfu_per_speed = flops / peak
+            dtype = COMPUTE_DTYPE[engine.backends.precision]
+            self._mfu_per_speed = mfu_per_speed(flops, engine.device, dtype, self._ranks)
         record = resumed.record if resumed else None
         self._tokens_seen = record.tokens_seen if record else 0
         self._device_seconds = record.device_seconds if record and record.step > self._trajectory.start else 0.0

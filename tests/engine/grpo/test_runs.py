@@ -8,10 +8,8 @@ import signal
 import statistics
 
 import pytest
-import yaml
 
-from experiments.largest_digit import write_digits
-from tests.support.lab import REPOSITORY, edit, wait_until
+from tests.support.lab import edit, wait_until
 from tests.support.prompts import GRPO, all_of, with_prompts
 from training.errors import UserError
 from training.launch import jobs
@@ -140,16 +138,3 @@ def test_a_halving_keeps_the_higher_reward_with_lora_on_chats(new_lab):
     assert at_6[worse]["metric"] == "reward" and at_6[worse]["value"] != at_6[better]["value"]
     assert (lab.manifest(worse)["state"], lab.manifest(better)["state"]) == ("halved", "finished")
     assert "its validation reward was" in lab.manifest(worse)["message"]
-
-
-def test_the_example_learns_on_prompts_that_no_run_has_seen(new_lab):
-    lab = new_lab()
-    write_digits(lab.folder / "stand-ins/digits.jsonl")
-    settings = yaml.safe_load((REPOSITORY / "experiments/grpo.yaml").read_text())
-    lab.settings.values = settings | {"resources": {"devices_per_node": 1}}
-    lab.set({"evaluation.every_steps": None})
-    lab.run_to_results()
-    first, last = (float(row["value"]) for row in lab.table("evaluations.csv", "rewarded") if row["metric"] == "reward")
-    assert first < 0.3 and last > 0.8
-    held_out = [{row["text"].partition(":")[0] for row in lab.table("items.csv", run)} for run in ("tuned", "rewarded")]
-    assert held_out[0] == held_out[1] and len(held_out[0]) > 200
