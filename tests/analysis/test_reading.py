@@ -241,15 +241,15 @@ def test_a_run_by_reward_shows_its_answers_and_its_settings_can_be_taken_away(re
 
 def test_a_large_study_shows_its_best_rows_first_and_draws_what_comes_into_sight(tmp_path, open_report, monkeypatch):
     monkeypatch.setattr("analysis.results.BUCKETS_IN_ALL", 1)
-    names = [f"lr={number}" for number in range(70)]
+    names = [f"lr={number}" for number in range(100)]
     for number, name in enumerate(names):
-        write_result(tmp_path, name, 99 - number, steps=500, spike_at=321, config={"optimizer": {"lr": number}})
+        write_result(tmp_path, name, 199 - number, steps=500, spike_at=321, config={"optimizer": {"lr": number}})
     write_experiment(tmp_path, names, ("optimizer.lr",))
     page = open_report()
-    assert page.locator("#runs tbody tr:visible").count() == 24 and column(page, "Run")[0] == "lr=69"
+    assert page.locator("#runs tbody tr:visible").count() == 24 and column(page, "Run")[0] == "lr=99"
     assert traces(page, "timeline") is None
     page.check("[name=allRows]")
-    assert page.locator("#runs tbody tr:visible").count() == 70
+    assert page.locator("#runs tbody tr:visible").count() == 100
     page.locator("#loss").scroll_into_view_if_needed()
     page.wait_for_selector("#loss .js-line", state="attached")
     raw = named(page, "loss", "lr=7")

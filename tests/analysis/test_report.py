@@ -323,7 +323,8 @@ def test_a_ladder_shows_its_law_also_on_paper_and_on_a_phone(tmp_path, open_repo
     np.testing.assert_allclose(size["y"], ladder_loss(64_000, np.array(size["x"]) / 6 / 64_000))
     budget = 6 * 64_000 * 40 * TOKENS_PER_STEP
     for name in ("6.29e10 FLOPs", "the law at 6.29e10 FLOPs"):
-        sizes, losses = (np.array(named(page, "scaling_isoflop", name)[key]) for key in "xy")
+        [line] = [each for each in traces(page, "scaling_isoflop") if each["name"] == name and "hovertext" in each]
+        sizes, losses = np.array(line["x"]), np.array(line["y"])
         np.testing.assert_allclose(losses, ladder_loss(sizes, budget / 6 / sizes), rtol=1e-4)
     held_out = named(page, "scaling_fit", "largest runs, predicted from the others")
     np.testing.assert_allclose(held_out["y"], ladder_loss(256_000, np.array(held_out["x"])), rtol=1e-3)
