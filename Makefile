@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 export PATH := $(abspath $(VENV))/bin:$(PATH)
 
-.PHONY: run test test-all test-quick lint env bench bench-gpu
+.PHONY: run test test-all test-quick lint env picture bench bench-gpu
 
 run: env
 	snakemake --profile local all
@@ -21,6 +21,9 @@ lint: $(VENV)/.dev
 	lint-imports --no-cache
 	mypy
 
+picture: $(VENV)/.dev
+	python docs/picture.py
+
 bench: $(VENV)/.dev $(VENV)/peers
 	python -m benchmarks.first_run
 	python -m benchmarks.speed peers --peers $(VENV)/peers/bin/python
@@ -30,6 +33,7 @@ bench: $(VENV)/.dev $(VENV)/peers
 	python -m benchmarks.overheads
 	python -m benchmarks.memory
 	python -m benchmarks.planning
+	python -m benchmarks.report
 
 # For a GPU image with its own torch and transformers, and no network. Each part is also a target, and one that fails
 # does not stop the others.

@@ -61,7 +61,8 @@ def code_in(text):
 @pytest.mark.parametrize("name", EXAMPLES)
 def test_example_is_valid_on_top_of_the_default_experiment(name, tmp_path):
     (tmp_path / "example.yaml").write_text(EXAMPLES[name])
-    assert load_experiment([ROOT / "config.yaml", tmp_path / "example.yaml"]).runs
+    beneath = [] if EXAMPLES[name].startswith("# config.yaml\n") else [ROOT / "config.yaml"]  # unless it replaces it
+    assert load_experiment([*beneath, tmp_path / "example.yaml"]).runs
 
 
 def test_a_marker_covers_its_line_or_the_rest_of_its_block():

@@ -22,7 +22,8 @@ def stale_reasons(name: str, settings: Settings, plan: Plan, results: Path) -> l
     """Empty if nothing is left to do. Causes are found by comparing with the run's published manifest."""
     manifest = read_checked_json(results / "runs" / name / "manifest.json")
     if name not in plan.runs:
-        first = [f"the rest is known only after this: {action.label}" for action in plan.goals]
+        labels = dict.fromkeys(action.label for action in plan.goals)
+        first = [f"the rest is known only after this: {label}" for label in labels]
         return (_changed_settings(settings, manifest) if manifest else ["it has no results yet"]) + first
     run = plan.runs[name]
     spec, trajectory = run.spec, run.spec.trajectory
