@@ -22,7 +22,7 @@ class Rollback(NamedTuple):
         return (
             f"The loss of {run.name} began to rise at step {self.began_at:,}, which was detected at step "
             f"{self.detected_at:,}. It went back to step {self.back_to:,} and skipped {self.skipped}. "
-            f"`{self.command}` shows the documents."
+            f"`{self.command}`, with this experiment's `--configfile`, shows the documents."
         )
 
 

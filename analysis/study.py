@@ -21,12 +21,15 @@ PALETTE = (
 
 
 def differing_settings(experiment: Experiment) -> list[str]:
-    """The swept keys, then all others in which runs differ. A section that some runs lack is one key."""
+    """The swept keys, then all others in which runs differ. A section that some runs lack is one key.
+
+    `held_out_as` is the planner's note, and nobody's choice.
+    """
     runs, keys = experiment.runs, dict.fromkeys(experiment.swept)
     for key in dict.fromkeys(key for run in runs for key in run.settings):
         parts = key.split(".")
         sections = [".".join(parts[:length]) for length in range(1, len(parts))]
-        if parts[0] == "name" or any(section in keys for section in sections):
+        if parts[0] == "name" or "held_out_as" in parts or any(section in keys for section in sections):
             continue
         lacking = (name for name in sections if not all(isinstance(run.setting(name), dict) for run in runs))
         keys[next(lacking, key)] = None

@@ -48,7 +48,9 @@ class Call:
         self.wants_report = self._interrupted = self._has_asked_slurm = False
         self.is_dry = workflow.output_settings.dryrun
         self._graphs: list[JobGraph] = []
-        gc.set_threshold(100_000)  # a large plan and its jobs live to the end, and need not be searched for garbage
+        # A large plan and its jobs live to the end, so searching them for garbage, then or before, only takes time.
+        gc.set_threshold(1_000_000)
+        atexit.register(gc.freeze)
         sys.setrecursionlimit(max(sys.getrecursionlimit(), 20_000))  # Snakemake walks a chain of jobs recursively
 
     @property
@@ -115,13 +117,13 @@ class Call:
         return self._executor in (None, "dryrun", "touch")
 
     @property
-    def _uses_conda(self) -> bool:
+    def uses_conda(self) -> bool:
         return any(method.name == "CONDA" for method in self._workflow.deployment_settings.deployment_method)
 
     def _experiment(self) -> Experiment:
         launcher, files = "slurm" if self._on_slurm else "local", [Path(os.path.relpath(file)) for file in self._files]
         written = load_experiment(files, self._overrides, site_defaults(launcher))
-        experiment = settle_devices(written, launcher, own_torch=not self._uses_conda, strict=not self._only_looks)
+        experiment = settle_devices(written, launcher, own_torch=not self.uses_conda, strict=not self._only_looks)
         devices = {(run.resources.device, experiment.runs[name].resources.device) for name, run in written.runs.items()}
         if self._on_slurm and ("auto", "cpu") in devices:
             notify("warning: training on CPUs, since the partition has no GPUs or torch is no CUDA build")
@@ -152,7 +154,7 @@ class Call:
         if self._on_slurm and queues and not self._has_asked_slurm:
             self._has_asked_slurm = True
             require_admission(plan.to_train(planner.experiment))
-        python = None if self._only_looks else "python" if self._uses_conda else sys.executable
+        python = None if self._only_looks else "python" if self.uses_conda else sys.executable
         if python:
             planner.freeze(plan, python)
             put_on_board(planner, plan, self.only)

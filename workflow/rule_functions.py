@@ -85,8 +85,11 @@ class RuleFunctions:
 
         return inputs
 
-    def environment(self, wildcards: Any) -> str:
-        return self._call.environment
+    @property
+    def environment(self) -> Callable[[Any], str] | None:
+        if self._call.is_dry and not self._call.uses_conda:  # Snakemake would ask for it once for each job
+            return None
+        return _for_snakemake(lambda wildcards: self._call.environment)
 
     def cores(self, stage: str) -> Callable[[Any], int] | int:
         if self._call.is_dry:
