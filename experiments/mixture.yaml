@@ -7,6 +7,7 @@ tokenizer:
   train: {vocab_size: 512}
 
 # Three kinds of text within Python's own documentation stand for three corpora.
+# Filters leave held-out text alone, so here all three are validated on the same documents.
 data:
   sequence_length: 64
   sources:
