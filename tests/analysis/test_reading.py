@@ -125,6 +125,7 @@ def test_samples_sources_and_tasks_stand_side_by_side(tmp_path, open_report):
     assert rows_of(page, "#scores") == [["a", "3.0000", "3.5000", "1.0000"], ["b", "3.0000", "3.2500", "1.0000"]]
     below, above = (each.bounding_box()["width"] for each in page.locator("#task_0 .point").all())
     low, high = axis(page, "task_0", "yaxis")["range"]
+    assert axis(page, "task_0", "xaxis")["range"][0] == 0
     assert below > above + 3 and -0.05 < low < 1 < high < 1.05
     page.uncheck("#controls [value=a]")
     assert page.locator(".sample:visible").count() == 1
