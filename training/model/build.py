@@ -19,6 +19,7 @@ from training.errors import UserError
 from training.fingerprint import fingerprint
 from training.model.adapters import add_adapter, quantization_config
 from training.model.config import build_config, is_user_model, model_class, padded_rows, stored_values
+from training.model.experts import allow_experts_of_any_size
 from training.model.mup import rescale_initial_weights
 from training.model.new_tokens import add_shifts
 from training.model.precision import COMPUTE_DTYPE, cast, stored_dtype
@@ -156,6 +157,7 @@ def _grow_embeddings(model: Any, old_rows: int, rows: int) -> None:
 
 def _prepare(model: Any, spec: EngineSpec, precision: str) -> Any:
     """Applies dtypes, freezing and the adapter."""
+    allow_experts_of_any_size()
     if not getattr(model, "is_quantized", False):
         cast(model.parameters(), _base_dtype(spec, precision))
     for module in model.modules():
