@@ -10,7 +10,7 @@ from training.devices.catalog import find_gpu
 from training.devices.local import local_gpus
 from training.errors import UserError
 from training.launch.private import without_secrets
-from training.launch.slurm.partitions import NoAnswer, nodes_for
+from training.launch.slurm.partitions import nodes_for, sinfo_failure
 from training.settings.experiment import Experiment
 from training.settings.resources import Resources
 
@@ -49,12 +49,10 @@ def _settle(resources: Resources, launcher: str, own_torch: bool, strict: bool) 
 
 def _gpus_of_a_node(resources: Resources, strict: bool) -> tuple[int, str | None]:
     """How many, and the kind with the most memory: a run is refused only if it fits on no node of the partition."""
-    try:
-        offers = nodes_for({"partition": resources.partition} | resources.sbatch)
-        silence = None if offers else f"it lists no partition {resources.partition or 'as the default'}"
-    except NoAnswer as error:
-        offers, silence = [], str(error)
-    if silence and strict and "auto" in (resources.device, resources.devices_per_node):
+    request = {"partition": resources.partition} | resources.sbatch
+    offers = nodes_for(request)
+    if not offers and strict and "auto" in (resources.device, resources.devices_per_node):
+        silence = sinfo_failure(request) or f"it lists no partition {resources.partition or 'as the default'}"
         raise UserError(
             f"resources: sinfo does not tell what GPUs there are ({silence}). Check resources.partition and try again, "
             "or set resources.device and resources.devices_per_node"

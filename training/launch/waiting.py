@@ -181,9 +181,8 @@ class Waiter:
         for job in map(Job, self._trajectory.lineage.glob("jobs/*")):
             if jobs.is_alive(job) and (running := jobs.running_spec(job, store)):
                 other = running.trajectory
-                if max(self._trajectory.resume_step(), other.resume_step()) < (
-                    shared := self._trajectory.shared_steps(other)
-                ):
+                shared = self._trajectory.shared_steps(other)
+                if max(self._trajectory.resume_step(), other.resume_step()) < shared:
                     return f"waiting for job {job.submission.get('job_id')}, which trains the same steps up to {shared}"
         limit = resources.max_parallel_runs
         if limit is None and self._launcher == "local":

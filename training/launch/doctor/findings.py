@@ -26,10 +26,7 @@ class Findings:
         self._folder, self._resources, self._checkpoint_bytes = folder, resources, checkpoint_bytes
         self._ranks = [read_checked_json(folder / f"rank-{rank}.json") or {} for rank in range(tried.ranks)]
         self._request = training_job.request(resources, [resources.nodes])
-        try:
-            self._offered = nodes_for(self._request)
-        except NoAnswer:
-            self._offered = []
+        self._offered = nodes_for(self._request)
 
     def __iter__(self) -> Iterator[Finding]:
         nodes = ", ".join(sorted({rank["node"] for rank in self._ranks if rank}))

@@ -6,6 +6,7 @@ import socket
 import sys
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from datetime import timedelta
 from pathlib import Path
 from typing import Any
@@ -89,11 +90,9 @@ class Examination:
             if self._rank == 0:
                 fcntl.flock(file, fcntl.LOCK_EX)
             dist.barrier()
-            try:
+            with suppress(BlockingIOError):
                 fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
                 respects = self._rank == 0
-            except BlockingIOError:
-                pass
             dist.barrier()
         return respects
 

@@ -208,9 +208,8 @@ class Allocation:
             sbatch.submit(self._job, submission, request, script, environment)
         except (sbatch.TryLater, UserError) as error:
             tried = self._job.submission
-            if not (
-                tried.get("refused") or tried.get("job_id") == own_job.job_id()
-            ):  # Slurm may have taken it after all
+            # Slurm may have taken it after all.
+            if not (tried.get("refused") or tried.get("job_id") == own_job.job_id()):
                 self._submission["unconfirmed"] = [*self._submission.get("unconfirmed", []), tried["name"]]
             self._job.note_submission(self._submission)
             notify(f"warning: this job could not submit the next one: {error}")

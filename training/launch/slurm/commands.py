@@ -39,9 +39,9 @@ def call(
         return subprocess.CompletedProcess(words, 124, "", f"{words[0]}: timed out")
 
 
-def insist(*words: str, tries: int = 3) -> subprocess.CompletedProcess[str]:
+def insist(*words: str) -> subprocess.CompletedProcess[str]:
     """For an answer that cannot wait for the next round."""
-    for pause in range(1, tries):
+    for pause in (1, 2):
         if (answer := call(*words)).returncode in (0, 127):
             return answer
         time.sleep(pause)

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from training.devices.catalog import find_gpu
 from training.launch.slurm.commands import insist, rows
-from training.launch.slurm.partitions import NoAnswer, gpus_by_kind, nodes_for
+from training.launch.slurm.partitions import gpus_by_kind, nodes_for
 from training.launch.slurm.sbatch import Request
 from training.store.run.platform import is_bound, last_trainer
 from training.store.run.spec import RunSpec
@@ -39,10 +39,7 @@ def of_this_job(request: Request) -> list[GpuModel]:
 
 def asking_for(model: GpuModel | None, request: Request) -> Request:
     """Unchanged where the partition has no other model, or none of this name. The trainer checks what it gets."""
-    try:
-        offers = nodes_for(request) if model else []
-    except NoAnswer:
-        return request
+    offers = nodes_for(request) if model else []
     offered = {GpuModel(kind, _naming_gpus(nodes.features)) for nodes in offers for kind, _ in nodes.gpus_by_kind}
     if not model or not offered > {model}:
         return request

@@ -41,31 +41,31 @@ def gpus_by_kind(gres: str) -> list[tuple[str, int]]:
 
 
 def nodes_for(request: Request) -> list[Nodes]:
+    """Empty also if sinfo does not tell."""
     partition = request.get("partition") or os.environ.get("SBATCH_PARTITION")
     listed = _all_nodes(target_cluster(request))
     if isinstance(listed, str):
-        raise NoAnswer(listed)
+        return []
     if partition is None:
         return [nodes for nodes in listed if nodes.partition.endswith("*")]
     return [nodes for nodes in listed if nodes.partition.rstrip("*") in partition.split(",")]
 
 
+def sinfo_failure(request: Request) -> str | None:
+    listed = _all_nodes(target_cluster(request))
+    return listed if isinstance(listed, str) else None
+
+
 def time_limit(request: Request) -> int | None:
     """In minutes; None if there is none, or sinfo does not tell."""
-    try:
-        limits = [nodes.time_limit for nodes in nodes_for(request)]
-    except NoAnswer:
-        return None
+    limits = [nodes.time_limit for nodes in nodes_for(request)]
     return None if {"infinite", "n/a"} & set(limits) else max(map(minutes_of, limits), default=None)
 
 
 def require_possible(request: Request, setting: str) -> None:
     """Refuses what can never start. Nodes that are down come back, so they are only a reason to wait."""
     refusal = dry_run(request)
-    try:
-        offered = nodes_for(request)
-    except NoAnswer:
-        offered = []
+    offered = nodes_for(request)
     if isinstance(refusal, str):
         wanted = int(str(request["nodes"]).partition("-")[0])
         working = [nodes for nodes in offered if not nodes.state.startswith(("down", "drain", "fail", "maint"))]

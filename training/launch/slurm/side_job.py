@@ -59,10 +59,8 @@ class SideJobWaiter:
             "comment": f"rule_{action.stage}",
             "no-requeue": True,
         } | request
-        self._most_memory, self._submissions = (
-            MEMORY_GROWTH * int(request["mem"]) if "mem" in action.estimated else 0,
-            0,
-        )
+        self._most_memory = MEMORY_GROWTH * int(request["mem"]) if "mem" in action.estimated else 0
+        self._submissions = 0
         self._job = Job(action.file.with_suffix(".job"))
         self._failure = self._job.folder / "failed"
 

@@ -48,7 +48,7 @@ def _export_result(spec: RunSpec) -> None:
 
 
 def write_export(spec: RunSpec, checkpoint: Checkpoint, folder: Path, *, merge: bool, averaged: bool) -> None:
-    weights = StoredWeights(checkpoint, averaged=True) if averaged else StoredWeights(checkpoint)
+    weights = StoredWeights(checkpoint, averaged=averaged)
     summary = {"step": checkpoint.step, "weights_digest": weights_digest(weights)}
     pinned = spec.engine.model.model_copy(update={"revision": spec.provenance["pins"].get("model")})
     export_model(spec.engine.model_copy(update={"model": pinned}), weights, folder, merge_adapter=merge)

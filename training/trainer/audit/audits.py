@@ -58,11 +58,8 @@ class Audits:
     ) -> None:
         self._spec, self._attempt, self._engine, self._feed = spec, attempt, engine, feed
         self._finish_saving, self._made_progress = finish_saving, made_progress
-        self._rank, self._ranks, self._width = (
-            dist.get_rank(),
-            dist.get_world_size(),
-            spec.engine.train.context_parallel,
-        )
+        self._rank, self._ranks = dist.get_rank(), dist.get_world_size()
+        self._width = spec.engine.train.context_parallel
         self._every = spec.audit_every_steps
         # Results are made of these steps, and other runs go on from them, so they cannot wait for a later audit.
         self._final_steps = {spec.goal, *spec.claim.branches}

@@ -76,18 +76,14 @@ class Placement:
 
     def verdict(self) -> str:
         """For a run that does not fit."""
-        change, fewer = (
-            self.smallest_change(),
-            "a smaller objective.sampling_batch_size, " * self.spec.sample.is_sampled,
-        )
+        if change := self.smallest_change():
+            advice = f"It fits with {change}"
+        else:
+            fewer = "a smaller objective.sampling_batch_size, " * self.spec.sample.is_sampled
+            advice = f"Take a smaller model, {fewer}shorter sequences or larger devices"
         return (
             f"a device needs {'' if self.need().rehearsed else 'about '}{gibibytes(self.need().bytes)}, and the "
-            f"{self.hardware.name} has room for {gibibytes(USABLE_FRACTION * self.hardware.memory)}. "
-            + (
-                f"It fits with {change}"
-                if change
-                else f"Take a smaller model, {fewer}shorter sequences or larger devices"
-            )
+            f"{self.hardware.name} has room for {gibibytes(USABLE_FRACTION * self.hardware.memory)}. {advice}"
         )
 
     def _rehearse(self) -> tuple[Need, str]:

@@ -75,9 +75,8 @@ def blank_batches(engine: Engine) -> list[MicroBatch]:
     positions = np.tile(np.arange(length), (rows, 1)) if spec.isolate_documents else None
     reference = np.zeros(rows, np.float32) if spec.sample.has_reference else None
     sampled = Sampled(*np.zeros((3, tokens.size), np.float32)) if spec.sample.is_sampled else None
-    return [MicroBatch(tokens, tokens, positions, spec.sample.rows > 1, reference, sampled)] * len(
-        engine.micro_batches()
-    )
+    batch = MicroBatch(tokens, tokens, positions, spec.sample.rows > 1, reference, sampled)
+    return [batch] * len(engine.micro_batches())
 
 
 def _phase_peaks(spec: EngineSpec, backends: Backends, device: torch.device, depth: int) -> dict[Any, int]:
