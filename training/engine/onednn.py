@@ -23,12 +23,12 @@ def use_onednn(enabled: bool) -> None:
     _enabled = enabled
 
 
-def _product(left: Tensor, right: Tensor, bias: Tensor | None = None) -> Tensor:
+def _product(left: Tensor, right: Tensor) -> Tensor:
     # oneDNN would copy a transposed left side, as the gradient of a weight has. The smaller side is copied instead.
-    if not left.is_contiguous() and bias is None and left.numel() > right.numel():
+    if not left.is_contiguous() and left.numel() > right.numel():
         return _product(right.T, left.T).T.contiguous()
     dense = right.T if right.is_contiguous() else right.T.contiguous()
-    return torch.ops.mkldnn._linear_pointwise(left, dense, bias, "none", [], "")
+    return torch.ops.mkldnn._linear_pointwise(left, dense, None, "none", [], "")
 
 
 _KERNELS: dict[str, Callable[..., Tensor]] = {

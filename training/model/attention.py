@@ -20,7 +20,7 @@ from torch.nn.attention.varlen import varlen_attn
 from transformers import AttentionInterface
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
-from training.model.config import model_class
+from training.model.config import head_size, model_class
 from training.model.inputs import Documents
 from training.model.shared_prompts import sharing_prompts
 from training.model.split_attention import splittable
@@ -99,7 +99,7 @@ def _works_without_mask(config: Any) -> bool:
 
 def _flash3_takes(config: Any) -> bool:
     """It has no deterministic backward pass for wider heads, and few kernels for keys and values of unequal width."""
-    width = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
+    width = head_size(config)
     return width % 8 == 0 and width <= 192 and getattr(config, "v_head_dim", width) == width
 
 

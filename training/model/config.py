@@ -68,6 +68,10 @@ def _rescaled(stored: dict[str, Any], given: dict[str, Any] | None) -> dict[str,
     return {key: stored[key] for key in ROPE_SHORTHANDS if key in stored} | given
 
 
+def head_size(config: Any) -> int:
+    return getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
+
+
 def count_experts(config: Any) -> int:
     keys = ("num_local_experts", "num_experts", "n_routed_experts", "moe_num_experts")
     counts = (getattr(config, key, None) for key in keys)

@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 
+from training.model.config import head_size
 from training.model.structure import blocks_of
 from training.settings.resolved import EngineSpec
 
@@ -37,10 +38,6 @@ def rate_factors(model: Any, spec: EngineSpec) -> dict[str, float]:
         return {}
     # A matrix's update has to keep its spectral norm. Adam's grows with the width, and Muon's with its square root.
     return _factors(model, spec, matrix_power=-0.5 if spec.optimizer.name == "muon" else -1)
-
-
-def head_size(config: Any) -> int:
-    return getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
 
 
 def has_fixed_head_size(spec: EngineSpec) -> bool:

@@ -21,13 +21,7 @@ from training.settings.user_code import load_definition
 from training.store.checkpoints import COLUMNS, DIGEST, METRICS
 
 LARGEST_GAP = "largest_logprob_gap"  # between the sampler and the trainer
-RESERVED_NAMES = {*COLUMNS[METRICS], DIGEST, LARGEST_GAP, "tokens", "pairs", "bits_per_byte", "rollback", "run"} - {
-    "loss"
-}
-
-
-def cross_entropy(predictions: Predictions, z_loss: float) -> Values:
-    return predictions.cross_entropy(z_loss)
+RESERVED_NAMES = {*COLUMNS[METRICS], DIGEST, LARGEST_GAP, "tokens", "pairs", "bits_per_byte", "rollback", "run"}
 
 
 def dpo(predictions: Predictions, beta: float) -> Values:
@@ -97,7 +91,7 @@ def check_objective(spec: EngineSpec, vocabulary: int) -> None:
     if not once["loss"].requires_grad:
         raise UserError("objective.name: its `loss` has no gradient; compute it from the logits, without `detach`")
     for name, value in once.items():
-        if name in RESERVED_NAMES or not name.isidentifier():
+        if name in RESERVED_NAMES - {"loss"} or not name.isidentifier():
             raise UserError(f"objective.name: a part cannot be called {name!r}; take a plain name that no metric has")
         if not torch.isclose(2 * value.float(), twice[name].float(), rtol=1e-3, atol=1e-5, equal_nan=True):
             raise UserError(
@@ -109,7 +103,7 @@ def check_objective(spec: EngineSpec, vocabulary: int) -> None:
 def _function(spec: EngineSpec) -> Callable[[Predictions], Values]:
     settings = spec.objective
     built_in: dict[str, Callable[[Predictions], Values]] = {
-        "cross_entropy": partial(cross_entropy, z_loss=settings.z_loss),
+        "cross_entropy": partial(Predictions.cross_entropy, z_loss=settings.z_loss),
         "dpo": partial(dpo, beta=settings.beta),
         "distill": partial(distill, temperature=settings.temperature, weight=settings.weight),
         "grpo": partial(grpo, temperature=settings.temperature, beta=settings.beta),

@@ -81,9 +81,9 @@ class Corpus:
             yield Span(shard, position, position + count)
             start += count
 
-    def without(self, documents: np.ndarray) -> "Corpus":
+    def without(self, documents: np.ndarray | list[int]) -> "Corpus":
         """`documents` are the numbers of those to leave out, in ascending order."""
-        return Subset(self, documents) if len(documents) else self
+        return Subset(self, np.asarray(documents)) if len(documents) else self
 
     def _locate(self, position: int, unit: int) -> tuple[Shard, int, int]:
         """For a document or token of the stream: its shard, its place there, and how many follow without a gap."""

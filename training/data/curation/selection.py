@@ -5,7 +5,6 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 from pydantic import BaseModel
 
 from training.data.curation.duplicates import duplicates_in
@@ -16,7 +15,6 @@ from training.settings.data import Source
 from training.store.files import read_json, write_json
 
 ACCOUNT = "curation.json"  # in the entry of a piece's tokens
-STEPS = ("filter", "dedup", "decontaminate")
 EXAMPLES_PER_REASON, EXAMPLE_CHARACTERS = 3, 200
 
 
@@ -42,12 +40,11 @@ class Selection:
         survey = verdicts.filtered or verdicts.signatures or verdicts.overlapping
         assert survey
         documents = read_json(survey / "survey.json")["documents"]
-        for step, removals in zip(STEPS, _removals(verdicts), strict=True):
-            if removals is not None:
-                before = len(self._reasons)
-                self._reasons = {position: (step, reason) for position, reason in removals} | self._reasons
-                removed = len(self._reasons) - before
-                self._steps.append({"step": step, "documents_in": documents - before, "documents_removed": removed})
+        for step, removals in _removals(verdicts):
+            before = len(self._reasons)
+            self._reasons = {position: (step, reason) for position, reason in removals} | self._reasons
+            removed = len(self._reasons) - before
+            self._steps.append({"step": step, "documents_in": documents - before, "documents_removed": removed})
 
     def kept(self, records: Iterable[RawRecord], extent: Extent, source: Source) -> Iterator[RawRecord]:
         """To be called for each extent of the piece, in order."""
@@ -68,17 +65,20 @@ class Selection:
         write_json(folder / ACCOUNT, {"steps": self._steps, "reasons": reasons})
 
 
-def _removals(verdicts: Verdicts) -> Iterator[Iterable[tuple[int, str]] | None]:
-    """For each of the steps, the positions with their reasons. None if it is off."""
+def _removals(verdicts: Verdicts) -> Iterator[tuple[str, Iterable[tuple[int, str]]]]:
+    """Each step that is on, with the positions that it removes and their reasons."""
 
     def noted(entry: Path) -> Iterable[tuple[int, str]]:
         removed, reasons = read_verdicts(entry)
         return ((position, reasons[reason]) for position, reason in removed.tolist())
 
-    yield noted(verdicts.filtered) if verdicts.filtered else None
-    copies = duplicates_in(verdicts.number, verdicts.duplicates) if verdicts.signatures else np.zeros(0, int)
-    yield ((each, "it repeats an earlier document") for each in copies.tolist()) if verdicts.signatures else None
-    yield noted(verdicts.overlapping) if verdicts.overlapping else None
+    if verdicts.filtered:
+        yield "filter", noted(verdicts.filtered)
+    if verdicts.signatures:
+        copies = duplicates_in(verdicts.number, verdicts.duplicates)
+        yield "dedup", ((each, "it repeats an earlier document") for each in copies.tolist())
+    if verdicts.overlapping:
+        yield "decontaminate", noted(verdicts.overlapping)
 
 
 def accounts(entries: list[str]) -> Iterator[dict[str, Any]]:

@@ -27,12 +27,13 @@ def survey_signatures(piece: Piece, source: Source, holdout: float, dedup: Dedup
     """Writes the bands as sorted runs of `keys` and `positions`, and each signature at its document's position."""
     ends, documents, found = [0], 0, candidates(piece, source, holdout)
     width = signature_width(dedup)
+    row_type = np.dtype([("position", "<u4"), ("hash", "<u8"), ("signature", HASH, (width,))])
     with (
         (folder / "keys").open("wb") as keys,
         (folder / "positions").open("wb") as positions,
         (folder / "signatures").open("wb") as signatures,
     ):
-        while len(run := np.fromiter(_described(islice(found, DOCUMENTS_PER_RUN), dedup), _row_type(width))):
+        while len(run := np.fromiter(_described(islice(found, DOCUMENTS_PER_RUN), dedup), row_type)):
             for position, _, signature in run:
                 signatures.seek(int(position) * width * HASH.itemsize)
                 signatures.write(signature.data)
@@ -47,10 +48,6 @@ def survey_signatures(piece: Piece, source: Source, holdout: float, dedup: Dedup
 
 def signature_width(dedup: Dedup) -> int:
     return 1 if dedup.method == "exact" else HASHES
-
-
-def _row_type(width: int) -> np.dtype:
-    return np.dtype([("position", "<u4"), ("hash", "<u8"), ("signature", HASH, (width,))])
 
 
 def _described(run: Iterator[Candidate], dedup: Dedup) -> Iterator[tuple[int, int, np.ndarray]]:

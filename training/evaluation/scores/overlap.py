@@ -18,7 +18,8 @@ _MULTIPLIER = 0x9E3779B97F4A7C15
 
 def find_near_copies(corpora: list[Corpus], training: list[Corpus]) -> list[np.ndarray]:
     """For each corpus, which of its first documents have at least half of their runs in the training data."""
-    return _mostly_in(training, [_numbered(map(_runs_of_document, _first_documents(each))) for each in corpora])
+    firsts = (map(corpus.document, range(min(corpus.documents, MOST_DOCUMENTS))) for corpus in corpora)
+    return _mostly_in(training, [_numbered(map(_runs_of_document, documents)) for documents in firsts])
 
 
 def find_leaked(items: list[list[int]], training: list[Corpus]) -> np.ndarray:
@@ -40,10 +41,6 @@ def _mostly_in(training: list[Corpus], sought: list[tuple[np.ndarray, np.ndarray
         found, runs = np.bincount(owners, seen[np.searchsorted(distinct, hashes)]), np.bincount(owners)
         copies.append(np.flatnonzero((runs > 0) & (2 * found >= runs)) - 1)
     return copies
-
-
-def _first_documents(corpus: Corpus) -> Iterator[Span]:
-    return map(corpus.document, range(min(corpus.documents, MOST_DOCUMENTS)))
 
 
 def _runs_of_document(document: Span) -> np.ndarray:

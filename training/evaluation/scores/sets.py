@@ -69,28 +69,23 @@ def evaluation_sets(
     """A holdout is without what training sees. A named source stays whole, to be compared with others' figures."""
     sets = {}
     for name, corpus in evaluated_corpora(spec, split).items():
-        kept = _unseen(corpus, (seen or {}).get(name, [])) if is_held_out(corpus) else corpus
+        kept = corpus.without((seen or {}).get(name, [])) if is_held_out(corpus) else corpus
         sets[name] = EvaluationSet(kept, spec.settings, name, samples)
     return sets
-
-
-def unseen_sets(spec: DataSpec, split: Split, samples: int | None, seen: Seen) -> dict[str, EvaluationSet]:
-    """Of the named sources of which training sees a part, the other part."""
-    return {
-        name: EvaluationSet(_unseen(corpus, seen[name]), spec.settings, name, samples)
-        for name, corpus in (evaluated_corpora(spec, split) if seen else {}).items()
-        if name in seen and not is_held_out(corpus)
-    }
 
 
 def measured_sets(
     spec: RunSpec, split: Split, without: Collection[str] = ()
 ) -> Iterator[tuple[str, str, EvaluationSet]]:
     """Each with the prefix of its metrics, and its source."""
-    seen = read_seen(spec.check, split)
-    for prefix, sets in {"": evaluation_sets, UNSEEN: unseen_sets}.items():
-        found = sets(spec.data, split, spec.settings.evaluation.samples, seen)
-        yield from ((prefix, source, chosen) for source, chosen in found.items() if source not in without)
+    seen, samples = read_seen(spec.check, split), spec.settings.evaluation.samples
+    for source, chosen in evaluation_sets(spec.data, split, samples, seen).items():
+        if source not in without:
+            yield "", source, chosen
+    # Of the named sources of which training sees a part, the other part.
+    for source, corpus in evaluated_corpora(spec.data, split).items() if seen else ():
+        if source in seen and source not in without and not is_held_out(corpus):
+            yield UNSEEN, source, EvaluationSet(corpus.without(seen[source]), spec.data.settings, source, samples)
 
 
 def read_seen(check: Path, split: Split) -> Seen:
@@ -102,10 +97,6 @@ def read_seen(check: Path, split: Split) -> Seen:
 
 def is_held_out(corpus: Corpus) -> bool:
     return any(part.held_out for part in corpus.parts)
-
-
-def _unseen(corpus: Corpus, seen: list[int]) -> Corpus:
-    return corpus.without(np.array(seen, np.int64))
 
 
 def document_records(corpus: Corpus, in_order: bool = True) -> Iterator[np.ndarray]:
