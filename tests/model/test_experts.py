@@ -24,7 +24,7 @@ def test_experts_of_any_size_get_the_gradients_of_a_plain_loop(tokenizer, tmp_pa
     with torch.profiler.profile() as profile:
         tiny.plain_loss_sum(model, batch).backward()
     # The two ways round differently, so sizes that suit the grouped product have to stay with it.
-    assert all("grouped_mm_fallback" not in event.name for event in profile.events()) == is_grouped
+    assert any("grouped_mm" in event.name for event in profile.events()) == is_grouped
 
     plain = AutoModelForCausalLM.from_pretrained(
         folder, dtype=model.dtype, attn_implementation="eager", experts_implementation="eager"

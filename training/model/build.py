@@ -157,7 +157,7 @@ def _grow_embeddings(model: Any, old_rows: int, rows: int) -> None:
 
 def _prepare(model: Any, spec: EngineSpec, precision: str) -> Any:
     """Applies dtypes, freezing and the adapter."""
-    allow_experts_of_any_size()
+    allow_experts_of_any_size(model, COMPUTE_DTYPE[precision])
     if not getattr(model, "is_quantized", False):
         cast(model.parameters(), _base_dtype(spec, precision))
     for module in model.modules():

@@ -6,21 +6,17 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers.integrations import moe
 
 Choice = tuple[Tensor, Tensor]  # A router's logits, and the experts that it has chosen.
 GROUPED_ROW_BYTES = 16  # torch's grouped matrix product needs each row to be a multiple of this
-_has_grouped_kernel = moe._can_use_grouped_mm
 
 
-def allow_experts_of_any_size() -> None:
-    """transformers multiplies expert by expert where there is no grouped kernel, but does not look at the sizes."""
-    moe._can_use_grouped_mm = _suits_grouped_kernel
-
-
-def _suits_grouped_kernel(input: Tensor, weight: Tensor, offs: Tensor) -> bool:
-    is_aligned = all(size * weight.element_size() % GROUPED_ROW_BYTES == 0 for size in weight.shape[1:])
-    return is_aligned and _has_grouped_kernel(input, weight, offs)
+def allow_experts_of_any_size(model: Any, dtype: torch.dtype) -> None:
+    """transformers takes the grouped product without a look at the sizes. Others have to go expert by expert."""
+    stacks = (weight for name, weight in model.named_parameters() if weight.ndim == 3 and "experts" in name)
+    is_aligned = all(size * dtype.itemsize % GROUPED_ROW_BYTES == 0 for weight in stacks for size in weight.shape[1:])
+    if not is_aligned and hasattr(model, "set_experts_implementation"):
+        model.set_experts_implementation("eager")
 
 
 def routers_of(model: nn.Module) -> list[nn.Module]:

@@ -8,6 +8,7 @@ from training.engine.grpo.reward_functions import Call, check_reward
 from training.engine.grpo.sampler import accepted_inputs, cache_name
 from training.errors import UserError
 from training.model.build import build_skeleton, embedding_rows
+from training.model.config import head_size
 from training.model.precision import COMPUTE_DTYPE
 from training.model.structure import blocks_of, count_parameters, saved_weights
 from training.settings.resolved import DataSpec, EngineSpec
@@ -34,8 +35,8 @@ def sampling_bytes(spec: EngineSpec, precision: str) -> int:
     config, objective = model.config.get_text_config(), spec.objective
     answers = min(objective.answers_at_once(spec.train.first_batch_size), spec.train.global_batch_size)
     heads = getattr(config, "num_key_value_heads", None) or config.num_attention_heads
-    width = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
-    cache = 2 * (config.num_hidden_layers + 1) * heads * width * answers * spec.sequence_length  # one is being copied
+    layers = config.num_hidden_layers + 1  # one is being copied
+    cache = 2 * layers * heads * head_size(config) * answers * spec.sequence_length
     prompt_tokens = answers // objective.group_size * (spec.sequence_length - objective.max_new_tokens)
     one_block = sum(max(each.shape[-2:]) for each in blocks_of(model)[0].parameters() if each.ndim > 1)
     weights = 0 if spec.model.quantization else count_parameters(model)  # a quantized base is whole already
