@@ -113,7 +113,7 @@ class Study(Results):
         step = trajectory.start + 1 if step is None else step
         if not trajectory.start < step <= trajectory.steps:
             raise UserError(f"run {spec.name} has steps {trajectory.start + 1} to {trajectory.steps}, not {step}")
-        if not all(is_whole(Path(entry)) for source in spec.data.sources.values() for entry in source.entries):
+        if not all(map(is_whole, spec.data.entries())):
             raise UserError(f"the data of run {spec.name} is not tokenized yet; run `samerun prepare`")
         with chdir(self._home):
             return Feed(spec).read(int(step)).micro_batches[0]

@@ -5,8 +5,8 @@ import shutil
 import pytest
 
 from training.errors import UserError
-from training.store.experiments import Registration, registration_files
-from training.store.store import Store
+from training.store.experiments import Registration
+from training.store.own import registrations
 
 
 def purge(lab):
@@ -98,7 +98,7 @@ def test_no_single_lost_or_emptied_file_goes_unseen_or_ends_in_a_traceback(finis
 
 
 def test_a_damaged_registration_stops_gc(finished_lab):
-    [file] = registration_files(Store(finished_lab.store))
+    [file] = registrations(finished_lab.store)
     assert Registration.read(file).results == finished_lab.results
     file.write_text("{")
     assert "is damaged" in finished_lab.samerun("gc", "--delete")

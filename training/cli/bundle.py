@@ -1,6 +1,5 @@
 """`samerun bundle`: an archive in which `snakemake --profile local all` makes the same weights, given the data."""
 
-import hashlib
 import os
 import shutil
 import tarfile
@@ -16,6 +15,7 @@ import yaml
 from training.cli.common import open_planner
 from training.cli.init import copy_profiles
 from training.errors import UserError, notify
+from training.fingerprint import file_digest
 from training.plan.code import ASSETS
 from training.plan.inputs import Inputs
 from training.plan.plan import Planner
@@ -91,7 +91,7 @@ def _fill(folder: Path, planner: Planner) -> None:
     for path in {*own_code, *(file for found in task_files for file in found.files)}:
         if (name := os.path.relpath(path)).startswith(".."):
             notify(f"{path} lies outside the working folder. Hand it over with the data; data.sha256 lists it")
-            digests[str(path)] = hashlib.sha256(path.read_bytes()).hexdigest()
+            digests[str(path)] = file_digest(path)
         else:
             (folder / name).parent.mkdir(parents=True, exist_ok=True)
             shutil.copyfile(path, folder / name)

@@ -9,8 +9,9 @@ from training.cli.common import read_experiment
 from training.results.restore import restore
 from training.results.shortfalls import shortfalls
 from training.store.damage import find_damage
-from training.store.experiments import Registration, registration_files
+from training.store.experiments import Registration
 from training.store.files import DamagedFile
+from training.store.own import registrations
 from training.store.run.inventory import Inventory
 from training.store.run.spec import RunSpec
 from training.store.store import Store
@@ -48,7 +49,7 @@ def main(arguments: Namespace) -> None:
 def _registered_runs(store: Store) -> tuple[list[RunSpec], list[str]]:
     """Every experiment's runs as last planned, and a line for each experiment whose plan is lost."""
     specs, lines = [], []
-    for file in registration_files(store):
+    for file in registrations(store.root):
         with suppress(DamagedFile):  # named with the other damage
             experiment = Registration.read(file)
             found = [RunSpec.read_if_sound(store.root / name) for name in experiment.runs]

@@ -9,9 +9,10 @@ from training.cli.common import open_planner
 from training.errors import UserError
 from training.launch.jobs import live_jobs, running_spec
 from training.plan.plan import Planner
-from training.store.experiments import Registration, registration_files
+from training.store.experiments import Registration
 from training.store.files import remove
 from training.store.garbage import find_garbage
+from training.store.own import registrations
 from training.store.retention import read_claims
 
 
@@ -36,7 +37,7 @@ def _garbage(planner: Planner, *, forget_missing: bool) -> list[Path]:
     store, plan = planner.store, planner.plan()
     used, claims, forgotten = set(plan.entries), [spec.claim for spec in plan.specs], []
     undecided = not plan.decided
-    for file in registration_files(store):
+    for file in registrations(store.root):
         experiment = Registration.read(file)
         if experiment.is_gone and file not in planner.member.files:
             if forget_missing:
@@ -49,12 +50,11 @@ def _garbage(planner: Planner, *, forget_missing: bool) -> list[Path]:
         if (spec := running_spec(job, store)) is None:
             raise UserError(f"it is not known what the live job in {job.folder} needs; stop it, or wait for its end")
         plan_folder = (store.root / job.submission["run_file"]).parents[1]
-        inputs = [entry for source in spec.data.sources.values() for entry in source.entries]
-        inputs += filter(None, (spec.engine.tokenizer, spec.engine.pretrained, spec.engine.teacher))
-        inputs += [str(spec.references)] if spec.references else []
+        models = (spec.engine.tokenizer, spec.engine.pretrained, spec.engine.teacher)
+        inputs = [spec.check, *spec.data.entries(), spec.references, *models]
         used.update((store.root / "code" / spec.code.name, plan_folder))
         # The job's folder may reach the store by another path than this one does.
-        used.update(store.root.joinpath(*Path(entry).parts[-3:]) for entry in (str(spec.check), *inputs))
+        used.update(store.root.joinpath(*Path(entry).parts[-3:]) for entry in inputs if entry)
         for trajectory in (spec.trajectory, *spec.ancestors):
             used.update(read_claims(store.root.joinpath(*trajectory.lineage.parts[-3:])))
         here = spec.trajectory.model_copy(update={"lineage": job.folder.parents[1]})

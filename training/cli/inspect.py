@@ -30,8 +30,7 @@ from training.trainer.rollback import account
 def main(arguments: Namespace) -> None:
     planner = open_planner(arguments)
     for spec in chosen_specs(planner, arguments.runs):
-        entries = [entry for source in spec.data.sources.values() for entry in source.entries]
-        if not all(planner.store.holds(Path(entry)) for entry in entries):
+        if not all(map(planner.store.holds, spec.data.entries())):
             raise UserError(f"the data of run {spec.name} is not tokenized yet; run `samerun prepare`")
         if arguments.removed:
             _show_removed(spec)

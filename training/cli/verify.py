@@ -50,8 +50,7 @@ def _verify(spec: RunSpec, arguments: Namespace) -> bool:
         if parts and (damaged := checkpoint.damaged_files(parts)):
             print(f"{spec.name}: the checkpoint of step {checkpoint.step} is damaged: {', '.join(damaged)}")
             return False
-    sources = [spec.data.sources[name] for name in spec.data.settings.training_sources()]
-    entries = [Path(entry) for source in sources for entry in source.entries]
+    entries = spec.data.entries(spec.data.settings.training_sources())
     if not all(map(is_whole, entries)):
         raise UserError(f"the tokens of run {spec.name} are not in the store; run `samerun prepare`")
     if any(entry.name != spec.provenance["fingerprints"]["code"]["tokenize"] for entry in entries):

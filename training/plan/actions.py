@@ -83,14 +83,10 @@ class Action:
         """Those of its Slurm job's limits that the settings leave to samerun."""
         if self.resources is None:
             return []
-        given = getattr(
-            self.resources.jobs, "evaluate" if self.stage == "evaluate" else "export" if self.spec else "tokenize"
-        )
-        return [
-            key
-            for key, value in {"time": given.time, "mem": given.memory}.items()
-            if not (value or key in given.sbatch)
-        ]
+        jobs = self.resources.jobs
+        given = jobs.evaluate if self.stage == "evaluate" else jobs.export if self.spec else jobs.tokenize
+        limits = {"time": given.time, "mem": given.memory}
+        return [key for key, value in limits.items() if not (value or key in given.sbatch)]
 
     def _side_job_needs(self) -> Needs:
         if self.spec is None or not self.arguments:

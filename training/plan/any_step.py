@@ -3,7 +3,6 @@
 import time
 import uuid
 from collections.abc import Callable
-from pathlib import Path
 
 from filelock import FileLock
 
@@ -65,8 +64,7 @@ def checkpoint_at(planner: Planner, run: Inventory, step: int | None, agrees: Ca
 def _carry_out(planner: Planner, replay: Replay) -> None:
     """Its last step stays, with the optimizer, until the next is asked for. So going through a run costs one replay."""
     run = replay.run.spec
-    sources = [run.data.sources[name] for name in run.data.settings.training_sources()]
-    if not all(is_whole(Path(entry)) for source in sources for entry in source.entries):
+    if not all(map(is_whole, run.data.entries(run.data.settings.training_sources()))):
         raise UserError("its tokens are not in the store; run `samerun prepare`")
     trajectory = replay.trajectory(["on demand", replay.last])
     assert trajectory  # only a run that is not exact can fork

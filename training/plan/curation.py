@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from training.data.reading.pieces import Piece, cut
+from training.data.reading.pieces import Piece
 from training.fingerprint import fingerprint
 from training.plan.actions import Action
 from training.plan.code import Snapshot
@@ -36,8 +36,11 @@ class CurationPlanner:
         data, steps = settings.data, {"filter": self._filter_identity(settings, name)}
         if name in data.training_sources():
             if data.dedup:
-                earlier = (each for each in data.training_sources() if each <= name)
-                corpus = [(self._documents(settings, each), self._filter_identity(settings, each)) for each in earlier]
+                corpus = [
+                    (self._inputs.documents_identity(data, each), self._filter_identity(settings, each))
+                    for each in data.training_sources()
+                    if each <= name
+                ]
                 steps["dedup"] = [data.dedup.identity(), corpus]
             steps["decontaminate"] = data.decontaminate and self._index_identity(settings)
         steps = {step: value for step, value in steps.items() if value}
@@ -46,7 +49,7 @@ class CurationPlanner:
     def pieces(self, settings: Settings, name: str) -> Iterator[CuratedPiece]:
         data, identity = settings.data, self.identity(settings, name)
         is_trained_on = name in data.training_sources()
-        for number, piece in enumerate(self._cut(settings, name)):
+        for number, piece in enumerate(self._inputs.pieces(data, name)):
             verdicts: dict[str, Any] = {"filtered": self._filtered(settings, name, piece)}
             if is_trained_on and data.decontaminate:
                 index = self._index(settings)
@@ -59,13 +62,6 @@ class CurationPlanner:
                 verdicts["number"], key = first_pieces[name] + number, fingerprint(identity, number, data.piece_bytes)
                 inputs += [verdicts["signatures"], *parts]
             yield CuratedPiece(verdicts, key, self._makers_of(inputs))
-
-    def _cut(self, settings: Settings, name: str) -> list[Piece]:
-        source = settings.data.sources[name]
-        return cut(source, self._inputs.files(name, source), settings.data.piece_bytes)
-
-    def _documents(self, settings: Settings, name: str) -> str:
-        return self._inputs.documents_identity(name, settings.data.sources[name])
 
     def _holdout(self, settings: Settings, name: str) -> float:
         return settings.data.holdout if name in settings.data.training_sources() else 0
@@ -128,7 +124,7 @@ class CurationPlanner:
     def _index_identity(self, settings: Settings) -> Any:
         data, tasks = settings.data, settings.evaluation.tasks
         assert data.decontaminate
-        evaluated = {name: self._documents(settings, name) for name in (*data.validation, *data.test)}
+        evaluated = {name: self._inputs.documents_identity(data, name) for name in (*data.validation, *data.test)}
         task_files = self._inputs.identity(self._inputs.task_files(settings))
         return [data.decontaminate.identity(), evaluated, tasks and sorted(tasks.names), task_files]
 
@@ -147,18 +143,11 @@ class CurationPlanner:
                 "stamps": stamps | self._inputs.stamps_of(self._inputs.task_files(settings)),
                 "entry": entry,
             }
-            label, size = "index what is evaluated on", sum(size for size, *_ in stamps.values())
-            self._makers[entry] = Action(
-                "index_evaluated",
-                entry.parent.name,
-                label,
-                arguments,
-                [],
-                settings.resources,
-                None,
-                size,
-                entries=[entry],
-            )
+            label = "index what is evaluated on"
+            action = Action("index_evaluated", entry.parent.name, label, arguments, resources=settings.resources)
+            action.entries = [entry]
+            action.input_bytes = sum(size for size, *_ in stamps.values())
+            self._makers[entry] = action
         return entry
 
     def _duplicates(self, settings: Settings) -> tuple[list[Path], dict[str, int]]:
@@ -170,7 +159,7 @@ class CurationPlanner:
         first_pieces, size = {}, 0
         for name in names:
             first_pieces[name] = len(pieces)
-            for piece in self._cut(settings, name):
+            for piece in self._inputs.pieces(data, name):
                 signatures, filtered = self._signatures(settings, name, piece), self._filtered(settings, name, piece)
                 pieces.append({"signatures": signatures, "filtered": filtered})
                 size += piece.size

@@ -12,7 +12,7 @@ from training.data.batches.corpus import Span
 from training.data.batches.samples import Sample
 from training.data.batches.shards import ForeignShard, StoredShard
 from training.data.reading.documents import read_documents
-from training.data.reading.pieces import Extent, cut
+from training.data.reading.pieces import Extent
 from training.data.reading.streams import lines_before
 from training.plan.inputs import Inputs
 from training.store.run.spec import RunSpec
@@ -67,7 +67,7 @@ class DocumentPlaces:
     def _search(self, name: str, entry: str) -> dict[int, list[str]]:
         """By hash, the places of the documents that the batch takes from an entry, and of their earlier copies."""
         source = self._data.settings.sources[name]
-        pieces = cut(source, self._inputs.files(name, source), self._data.settings.piece_bytes)
+        pieces = self._inputs.pieces(self._data.settings, name)
         piece = dict(zip(self._data.sources[name].entries, pieces, strict=False)).get(entry)
         wanted = Counter[int]()
         for each in (each for span in self._spans[entry] for each in _stored_documents(span)):

@@ -39,7 +39,8 @@ class Graph:
         for run in active:
             self._add_run(run)
         for leg in self._all_legs:
-            self._connect(leg)
+            for step in (*leg.branches, leg.spec.goal):
+                self._wait(leg, step)
         for waits in self._waits.values():
             chain = [waits[step] for step in sorted(waits)]
             for earlier, later in pairwise(chain):
@@ -68,19 +69,11 @@ class Graph:
         specs = {run.spec.name: run.spec for run in self.runs.values()}
         at_once = sum(not (leg.trunk or leg.spec.settings.origin) for leg in self._all_legs)
         for leg in self._all_legs:
-            claim = leg.spec.claim.model_copy(update={"branches": sorted({*leg.spec.claim.branches, *leg.branches})})
-            changes = {
-                "claim": claim,
-                "weights_at": sorted(leg.weights_at),
-                "cores": _share_of_cores(leg.spec, at_once),
-            }
-            specs[leg.spec.name] = leg.spec.model_copy(update=changes)
+            changes = {"weights_at": sorted(leg.weights_at), "cores": _share_of_cores(leg.spec, at_once)}
+            specs[leg.spec.name] = leg.spec.with_branches(leg.branches).model_copy(update=changes)
         for run in self.runs.values():  # these stay kept when the child has long finished
             if origin := run.spec.settings.origin:
-                parent = specs[origin.run]
-                branches = sorted({*parent.claim.branches, run.spec.ancestors[0].steps})
-                claim = parent.claim.model_copy(update={"branches": branches})
-                specs[origin.run] = parent.model_copy(update={"claim": claim})
+                specs[origin.run] = specs[origin.run].with_branches({run.spec.ancestors[0].steps})
         return list(specs.values())
 
     def _action(
@@ -188,10 +181,6 @@ class Graph:
             name, label = _step_key(trajectory, trajectory.steps, key), f"upload {spec.name}"
             self.services.append(self._action("upload", name, label, spec, measured + exported, steps=None, key=key))
 
-    def _connect(self, leg: Leg) -> None:
-        for step in (*leg.branches, leg.spec.goal):
-            self._wait(leg, step)
-
     def _rehearsal(self, leg: Leg) -> list[Action]:
         """Whether the run fits its GPUs, unless that has been found already."""
         spec, entry = leg.spec, leg.run.rehearsal
@@ -208,10 +197,8 @@ class Graph:
             trajectory, parent = spec.ancestors[0], self.runs[origin.run].spec
             reached = self._reached(trajectory, trajectory.steps)
             if origin.load == "weights":
-                key, label = (
-                    _step_key(trajectory, trajectory.steps, WHOLE_MODEL),
-                    f"export step {trajectory.steps} of {parent.name}",
-                )
+                key = _step_key(trajectory, trajectory.steps, WHOLE_MODEL)
+                label = f"export step {trajectory.steps} of {parent.name}"
                 reached = [self._action("export", key, label, parent, reached + needs, whole_model_at=trajectory.steps)]
             needs = needs + reached
         return list(dict.fromkeys(needs))

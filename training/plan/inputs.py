@@ -3,15 +3,16 @@
 import re
 from dataclasses import dataclass
 from fnmatch import fnmatch
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from training.data.reading.files import DataFile, detect, source_files
-from training.data.reading.pieces import whole
+from training.data.reading.pieces import Piece, cut, whole
 from training.errors import UserError
 from training.fingerprint import fingerprint
 from training.plan.actions import Action, Undecided
-from training.settings.data import Source
+from training.settings.data import Data, Source
 from training.settings.experiment import Experiment
 from training.settings.run import Settings
 from training.store.downloads import can_be_trusted
@@ -37,11 +38,6 @@ class Located:
     """For a download: its name and its commit on the Hub."""
 
 
-def used_sources(settings: Settings) -> dict[str, Source]:
-    data = settings.data
-    return {name: data.sources[name] for name in (*data.training_sources(), *data.validation, *data.test)}
-
-
 class Inputs:
     """Raises Undecided while something is still to be fetched or hashed."""
 
@@ -51,10 +47,11 @@ class Inputs:
         self._fetches: dict[str, Action] = {}
         self._listed: dict[str, list[Path]] = {}
         self._described: dict[str, list[DataFile]] = {}
+        self._identities: dict[str, str] = {}
         paths: set[Path] = set()
         for settings in experiment.runs.values():
-            for name, source in used_sources(settings).items():
-                paths.update(self._source_paths(name, source))
+            for name in settings.data.used_sources():
+                paths.update(self._source_paths(name, settings.data.sources[name]))
             for located in filter(None, (*self.read_in_place(settings), self.task_files(settings))):
                 paths.update(located.files)
         if self._fetches:
@@ -64,10 +61,8 @@ class Inputs:
         unknown = sorted(path for path, stamped in self.stamps.items() if not hashes.get(path, stamped))
         if (size := sum(self.stamps[path][0] for path in unknown)) > HASHED_IN_PLACE_BYTES:
             key = fingerprint([(path, self.stamps[path]) for path in unknown])
-            label, arguments = (
-                f"hash {len(unknown)} new or touched input file(s)",
-                {"store": store.root, "paths": unknown},
-            )
+            label = f"hash {len(unknown)} new or touched input file(s)"
+            arguments = {"store": store.root, "paths": unknown}
             resources = next(iter(experiment.runs.values())).resources
             raise Undecided([Action("hash", key, label, arguments, resources=resources, input_bytes=size)])
         hashes.update(unknown, save=False)
@@ -79,12 +74,19 @@ class Inputs:
         self._hashes.save()
         self._readings.write()
 
-    def documents_identity(self, name: str, source: Source) -> str:
+    def documents_identity(self, data: Data, name: str) -> str:
         """Whatever their path, and however they are cut into pieces."""
-        files = self.files(name, source)
-        content = fingerprint(source.reading(), [file.sha256 for file in files])
-        formats = [whole(source, file).format for file in files]
-        return self._readings.identity(content, formats, lambda: self._had_other_formats(source, files))
+        source = data.sources[name]
+        if (key := source.model_dump_json()) not in self._identities:
+            files = self.files(name, source)
+            content = fingerprint(source.reading(), [file.sha256 for file in files])
+            formats = [whole(source, file).format for file in files]
+            had_other_formats = partial(self._had_other_formats, source, files)
+            self._identities[key] = self._readings.identity(content, formats, had_other_formats)
+        return self._identities[key]
+
+    def pieces(self, data: Data, name: str) -> list[Piece]:
+        return cut(data.sources[name], self.files(name, data.sources[name]), data.piece_bytes)
 
     def files(self, name: str, source: Source) -> list[DataFile]:
         key = source.model_dump_json()

@@ -135,18 +135,19 @@ class Planner:
 
     def current_runs(self) -> list[Inventory]:
         """For commands that look at runs. If they cannot be placed right now: the runs as last planned."""
-        files = self.member.registration.runs
         try:
             runs = self._run_planner().plan(self.experiment.runs)
             return [run.stored for run in pause_runs(runs, decide_halvings(runs), runs)[0].values()]
         except Undecided:
             pass
         except UserError as error:
-            if not files:
+            if not self.member.registration.runs:
                 raise
             notify(f"warning: {error}")
-        specs = (RunSpec.read_if_sound(self.store.root / file) for file in files)
-        return [Inventory(spec) for spec in specs if spec and spec.store == self.store.root]
+        return [Inventory(spec) for spec in self._last_planned() if spec.store == self.store.root]
+
+    def _last_planned(self) -> Iterator[RunSpec]:
+        return filter(None, (RunSpec.read_if_sound(self.store.root / file) for file in self.member.registration.runs))
 
     def _run_planner(self) -> RunPlanner:
         store = Store(self.store.root)  # a fresh one, which has not yet seen what is there
@@ -155,11 +156,8 @@ class Planner:
 
     def _superseded(self, runs: dict[str, PlannedRun], inputs: Inputs) -> Iterator[Checkpoint]:
         """The next plan compares with these runs, so each gets its notice once."""
-        earlier = filter(
-            None, (RunSpec.read_if_sound(self.store.root / file) for file in self.member.registration.runs)
-        )
         specs = {name: run.spec for name, run in runs.items()}
-        for old, why, how_to_keep in corrected_runs(earlier, specs, inputs.is_one_split):
+        for old, why, how_to_keep in corrected_runs(self._last_planned(), specs, inputs.is_one_split):
             head, why = old.trajectory.head(), f"run {old.name}: {why}"
             assert head
             protect(head, specs[old.name].settings.on_code_change, why, how_to_keep)

@@ -8,7 +8,7 @@ from training.errors import UserError
 from training.fingerprint import fingerprint
 from training.plan.actions import Action
 from training.plan.code import Snapshot
-from training.plan.inputs import Inputs, Located, used_sources
+from training.plan.inputs import Inputs, Located
 from training.plan.numerics import Code, code_name
 from training.plan.tokens import PlannedSource, PlannedTokenizer, TokenPlanner
 from training.settings.grpo import with_holdout_of
@@ -72,7 +72,7 @@ class Preparer:
         tokens = self._tokens[code]
         # Inherited as it is: trained on this run's own mixture, it would be another tokenizer.
         tokenizer = parent.tokenizer if parent else tokens.tokenizer(settings)
-        sources = {name: tokens.source(settings, name, tokenizer) for name in used_sources(settings)}
+        sources = {name: tokens.source(settings, name, tokenizer) for name in settings.data.used_sources()}
         pretrained, teacher = self._inputs.model(settings), self._inputs.teacher(settings)
         model_identity = settings.model.identity(without=("pretrained", "revision")) | {
             "pretrained": self._inputs.identity(pretrained),
@@ -130,15 +130,8 @@ class Preparer:
         action = self._checks[entry] = self._data_checks[shared]
         runs = action.arguments["runs"]
         if not self._inputs.store.holds(entry):
-            runs.append(
-                {
-                    "name": name,
-                    "settings": settings,
-                    "engine": run.engine,
-                    "entry": entry,
-                    "stamps": self.read_in_place(run),
-                }
-            )
+            stamps = self.read_in_place(run)
+            runs.append({"name": name, "settings": settings, "engine": run.engine, "entry": entry, "stamps": stamps})
             action.entries.append(entry)
             action.key = f"{key if len(runs) == 1 else fingerprint(action.key, key)}-{entry.name}"
         others = f" and {len(runs) - 1} more" if len(runs) > 1 else ""
@@ -146,11 +139,8 @@ class Preparer:
         return Check(action, entry, corrects)
 
     def read_in_place(self, run: Prepared) -> dict[str, Stamp]:
-        prefixes = [prefix for source in run.data.sources.values() for prefix in source.megatron]
-        paths = [prefix + suffix for prefix in prefixes for suffix in (".bin", ".idx")]
-        paths += [path for source in run.data.sources.values() for path in source.in_place.values()]
         models = self._inputs.stamps_of(*self._inputs.read_in_place(run.settings))
-        return models | {path: self._inputs.stamps[path] for path in paths}
+        return models | {path: self._inputs.stamps[path] for path in run.data.token_files}
 
     def probes(self, settings: Settings) -> dict[str, str]:
         for name, probe in settings.monitor.probes.items():

@@ -28,15 +28,7 @@ class Publication:
         plots = Action("plots", ALL, "draw the plots", {"results": self._results}, needs, contents=drawn)
         report = Action("report", ALL, "write the report", {"results": self._results}, needs, contents=drawn)
         outputs = {plots: ["summary.csv", "plots"], report: ["report.html"]}
-        stale = [
-            action
-            for action, files in outputs.items()
-            if needs
-            or not (
-                vouches_for(self._results, action.stage, drawn)
-                and all((self._results / file).exists() for file in files)
-            )
-        ]
+        stale = [action for action, files in outputs.items() if needs or not self._has_written(action, files)]
         return stale, [action for action in (publish, *outputs) if action not in stale + needs]
 
     def of_run(self, name: str, stage: str) -> Action:
@@ -55,6 +47,10 @@ class Publication:
         run = self._graph.runs[name].stored
         is_due = any(action.stage == "export" for action in self._graph.results[name])
         return not is_due and run.is_exported and holds_model(self._results / "runs" / name / "model", run.export)
+
+    def _has_written(self, action: Action, files: list[str]) -> bool:
+        are_there = all((self._results / file).exists() for file in files)
+        return are_there and vouches_for(self._results, action.stage, action.contents)
 
     def _entry_of(self, name: str) -> list[str]:
         """What `published_alone` would hold for a run that was written now. Empty if there is no such run any more."""

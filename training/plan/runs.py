@@ -16,7 +16,7 @@ from training.plan.code import Snapshot
 from training.plan.code_changes import Choice, LineageChooser
 from training.plan.equivalents import Family, FamilyFinder, TrajectoryIn, progress_in
 from training.plan.identity import evaluation_keys, export_key, upload_key, validations
-from training.plan.inputs import Inputs, used_sources
+from training.plan.inputs import Inputs
 from training.plan.mixture_search import MixtureSearch, in_planning_order
 from training.plan.numerics import Code, code_name, token_code
 from training.plan.prepared import Check, Prepared, Preparer, changed_sampling
@@ -82,11 +82,10 @@ class RunPlanner:
             origin, awaits_search = runs[name].origin, uncounted and runs[name].data.mixture_search == "best"
             if (origin and origin.run not in planned) or awaits_search:
                 continue
+            parent = planned[origin.run] if origin else None
             with naming_run(name):
                 if not (settings := self.mixtures.with_weights(name, runs[name], specs)):
                     continue
-            parent = planned[settings.origin.run] if settings.origin else None
-            with naming_run(name):
                 tokens = parent.prepared.token_code if parent else self.snapshot.codes["tokens"]
                 run = self.preparer.prepare(settings, parent.prepared if parent else None, tokens)
                 check = self.preparer.check(name, run)
@@ -222,8 +221,8 @@ class RunPlanner:
     def _provenance(self, run: Prepared, trajectory: Trajectory) -> dict[str, Any]:
         located = {"model": self.inputs.model(run.settings), "tokenizer": self.inputs.tokenizer(run.settings)}
         located["objective.teacher"] = self.inputs.teacher(run.settings)
-        for name, source in used_sources(run.settings).items():
-            located[f"data.sources.{name}"] = self.inputs.dataset(name, source)
+        for name in run.settings.data.used_sources():
+            located[f"data.sources.{name}"] = self.inputs.dataset(name, run.settings.data.sources[name])
         names = self.snapshot.names
         code = {"tokenize": names["tokens"], "train": names["weights"], "evaluate": names["evaluation"]}
         return {
@@ -255,9 +254,8 @@ def _has_examples_to_leave_out(run: Prepared) -> bool:
 def _require_own_tokens(run: PlannedRun) -> None:
     """A kept run goes on only with the tokens that it began with."""
     prepared, trajectory = run.prepared, run.spec.trajectory
-    training = [prepared.sources[name] for name in prepared.settings.data.training_sources()]
     own = code_name(prepared.token_code)
-    is_remade = any(Path(entry).name != own for source in training for entry in source.tokens.entries)
+    is_remade = any(entry.name != own for entry in prepared.data.entries(prepared.settings.data.training_sources()))
     if trajectory.head() and (
         prepared.tokenizer.needs or (is_remade and run.choice.adoption and not run.stored.is_trained)
     ):

@@ -5,7 +5,7 @@ from itertools import zip_longest
 from pathlib import Path
 from typing import Any
 
-from training.data.reading.pieces import Piece, cut
+from training.data.reading.pieces import Piece
 from training.fingerprint import fingerprint
 from training.plan.actions import Action
 from training.plan.code import Snapshot
@@ -43,7 +43,6 @@ class TokenPlanner:
     def __init__(self, inputs: Inputs, code: str, snapshot: Snapshot) -> None:
         """`code` is not the snapshot's for runs that are kept after an edit of the tokenizing code."""
         self.inputs, self._code, self._present_code = inputs, code, snapshot.names["tokens"]
-        self._identities: dict[str, str] = {}
         self.entries: set[Path] = set()
         self._tokenizers: dict[str, PlannedTokenizer] = {}
         self._sources: dict[str, PlannedSource] = {}
@@ -57,9 +56,8 @@ class TokenPlanner:
             )
         assert settings.tokenizer and settings.tokenizer.train
         data, names = settings.data, settings.data.training_sources()
-        key = fingerprint(
-            settings.tokenizer.train.identity(), [self._documents(settings, n) for n in names], data.holdout
-        )
+        documents = [self.inputs.documents_identity(data, name) for name in names]
+        key = fingerprint(settings.tokenizer.train.identity(), documents, data.holdout)
         if key not in self._tokenizers:
             entry = self._entry("tokenizers", key)
             sources = [(data.sources[name], self.inputs.files(name, data.sources[name])) for name in names]
@@ -96,12 +94,6 @@ class TokenPlanner:
             self._sources[key] = planned
         return self._sources[key]
 
-    def _documents(self, settings: Settings, name: str) -> str:
-        source = settings.data.sources[name]
-        if (key := source.model_dump_json()) not in self._identities:
-            self._identities[key] = self.inputs.documents_identity(name, source)
-        return self._identities[key]
-
     def _entry(self, kind: str, key: str) -> Path:
         """What the present code makes never goes under the name of other code."""
         entry = self.inputs.store.entry(kind, key, self._code)
@@ -112,16 +104,16 @@ class TokenPlanner:
     def _plan_source(
         self, settings: Settings, name: str, tokenizer: PlannedTokenizer, *, is_curated: bool
     ) -> PlannedSource:
-        source, identity = settings.data.sources[name], self._documents(settings, name)
-        files = self.inputs.files(name, source)
+        source, identity = settings.data.sources[name], self.inputs.documents_identity(settings.data, name)
         if source.format == "megatron":
+            files = self.inputs.files(name, source)
             prefixes = [file.path.removesuffix(".idx") for file in files if file.path.endswith(".idx")]
             return PlannedSource(SourceTokens(megatron=prefixes), identity)
 
         reading = fingerprint(source.reading(), tokenizer.identity)
         needs: dict[Action, None] = {}
         action: Action | None = None
-        pieces = cut(source, files, settings.data.piece_bytes)
+        pieces = self.inputs.pieces(settings.data, name)
         keys = [fingerprint(reading, piece.identity()) for piece in pieces]
         if curated := list(self._curation.pieces(settings, name)) if is_curated else []:
             keys = [fingerprint(key, each.key) for key, each in zip(keys, curated, strict=True)]
@@ -142,14 +134,8 @@ class TokenPlanner:
                         "tokenizer_stamps": tokenizer.stamps,
                         "verdicts": {},
                     }
-                    action = Action(
-                        "tokenize",
-                        f"{name:.50}-{entry.parent.name}",
-                        f"tokenize {name}",
-                        arguments,
-                        loading,
-                        settings.resources,
-                    )
+                    key = f"{name:.50}-{entry.parent.name}"
+                    action = Action("tokenize", key, f"tokenize {name}", arguments, loading, settings.resources)
                 action.arguments["pieces"].append((piece, entry))
                 action.arguments["stamps"] |= {path: self.inputs.stamps[path] for path in piece.paths()}
                 if curation:

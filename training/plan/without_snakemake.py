@@ -7,6 +7,7 @@ from pathlib import Path
 from training.errors import notify
 from training.launch.actions import FrozenAction
 from training.plan.plan import Plan, Planner
+from training.results.figures import draw_plots, write_page
 from training.results.files import publish
 from training.store.run.spec import RunSpec
 
@@ -37,11 +38,8 @@ def run_without_snakemake(planner: Planner, stages: Collection[str] | None = Non
 
 def report_so_far(planner: Planner, specs: list[RunSpec]) -> Path:
     """Writes result files and a report of what the store holds now, and says where. It leaves no receipt."""
-    from analysis.plots import write_plots
-    from analysis.report import write_report
-
     planner.open_store()
     folder = publish(specs, planner.experiment.swept)
-    write_plots(folder)
-    write_report(folder)
+    draw_plots(folder)
+    write_page(folder)
     return folder

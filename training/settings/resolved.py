@@ -1,5 +1,6 @@
 """Settings with names resolved to folders, and `auto` to values: what batches and the engine are built from."""
 
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Literal, Self
 
@@ -48,6 +49,17 @@ class DataSpec(BaseModel, frozen=True):
             repeats=settings.objective.group_size if settings.objective.samples else 1,
             answer_tokens=settings.answer_tokens,
         )
+
+    def entries(self, names: Iterable[str] | None = None) -> list[Path]:
+        """Those that hold the tokens of these sources, by default of all."""
+        return [Path(entry) for name in names or self.sources for entry in self.sources[name].entries]
+
+    @property
+    def token_files(self) -> list[str]:
+        """The user's files of tokens, which are read where they lie."""
+        sources = self.sources.values()
+        megatron = [prefix + suffix for source in sources for prefix in source.megatron for suffix in (".bin", ".idx")]
+        return megatron + [path for source in sources for path in source.in_place.values()]
 
 
 class EngineSpec(BaseModel):

@@ -55,7 +55,7 @@ class Membership:
         if own and own.place != self._place and not own.is_gone:  # this folder is a copy of one that is still there
             self.id, own = uuid.uuid4().hex, Registration(results=results, adoptions=own.adoptions)
         elif own is None:
-            self._replaced = [file for file in registration_files(store) if self._is_own_of_format_1(file)]
+            self._replaced = [file for file in registrations(store.root) if self._is_own_of_format_1(file)]
             own = next(map(Registration.read, self._replaced), None)
         self.registration = own or Registration(results=results)
 
@@ -81,10 +81,6 @@ class Membership:
         if found is None or found.id:
             return False
         return found.results == self._results or file.stem == fingerprint(self._place)
-
-
-def registration_files(store: Store) -> list[Path]:
-    return registrations(store.root)
 
 
 def _read_if_sound(file: Path) -> Registration | None:

@@ -73,11 +73,8 @@ class Claim(BaseModel, frozen=True):
         if not final and (unaudited := Job.of(trajectory).first_unaudited_step):
             whole += [each for each in resumable if each.step < unaudited][-1:]  # for a failed audit to go back to
         own += set(replayed(trajectory.lineage, chain)).intersection(kept)
-        weights = [
-            *whole,
-            *(() if trajectory.retrace else final),
-            *self._best(own),
-        ]  # a replay has no result of its own
+        weights = whole + self._best(own)
+        weights += [] if trajectory.retrace else final  # a replay has no result of its own
         for key, steps in self.awaited.items():
             due = set(steps)
             weights += [

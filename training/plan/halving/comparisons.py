@@ -121,10 +121,8 @@ def _score(losses: list[float]) -> Score:
 def _in_words(score: Score, seeds: int, ranking: Ranking) -> str:
     if diverged := round(score.diverged_share * seeds):
         return f"{diverged} of its {seeds} seeds had no finite loss" if seeds > 1 else "it had no finite loss"
-    by_bytes, value = (
-        ranking == BY_LOSS.across_tokenizers(),
-        -score.mean_loss if ranking.higher_is_better else score.mean_loss,
-    )
+    by_bytes = ranking == BY_LOSS.across_tokenizers()
+    value = -score.mean_loss if ranking.higher_is_better else score.mean_loss
     what = BY_LOSS if by_bytes else ranking
     figure = f"the mean {what} of its {seeds} seeds" if seeds > 1 else f"its {what}"
     return f"{figure} was {value:.4f}" + " bits per byte" * by_bytes

@@ -9,6 +9,7 @@ from training.errors import UserError
 from training.fingerprint import fingerprint
 from training.plan.identity import training_identity, written_identity
 from training.plan.runs import PlannedRun
+from training.settings.document import Document
 from training.settings.halving import Halving
 from training.settings.ranking import Ranking
 
@@ -85,20 +86,15 @@ def _require_fit(run: PlannedRun, first: PlannedRun, halving: Halving) -> None:
 
 
 def _grouped(runs: list[PlannedRun], keys: list[str]) -> list[list[PlannedRun]]:
-    written = [run.spec.settings.as_written() if keys else {} for run in runs]
+    written = [Document(run.spec.settings.as_written() if keys else {}) for run in runs]
+    found = [{key: document.get(tuple(key.split(".")), _ABSENT) for key in keys} for document in written]
     for key in keys:
-        if all(_value_at(values, key) is _ABSENT for values in written):
+        if all(values[key] is _ABSENT for values in found):
             raise UserError(f"halving.within: no run has a setting {key}")
     groups = defaultdict(list)
-    for run, values in zip(runs, written, strict=True):
-        groups[fingerprint([_value_at(values, key) for key in keys])].append(run)
+    for run, values in zip(runs, found, strict=True):
+        groups[fingerprint(values)].append(run)
     return list(groups.values())
-
-
-def _value_at(values: Any, key: str) -> Any:
-    for part in key.split("."):
-        values = values.get(part, _ABSENT) if isinstance(values, dict) else _ABSENT
-    return values
 
 
 def _require_comparable(rivals: list[PlannedRun]) -> None:

@@ -56,6 +56,5 @@ def _paused(run: PlannedRun, goal: int, reason: str | None) -> PlannedRun:
     spec, trajectory = run.spec, run.spec.trajectory
     if goal == trajectory.steps or (goal > trajectory.start and run.stored.is_trained):
         return run
-    branches = sorted({*spec.claim.branches, goal} - {trajectory.start})
-    claim = spec.claim.model_copy(update={"branches": branches})
-    return replace(run, spec=spec.model_copy(update={"pause_at": goal, "halved": reason, "claim": claim}))
+    spec = spec.with_branches({goal} - {trajectory.start})
+    return replace(run, spec=spec.model_copy(update={"pause_at": goal, "halved": reason}))

@@ -41,7 +41,7 @@ def _place(spec: "RunSpec") -> tuple[object, ...]:
 
 def _reasons(old: "RunSpec", new: "RunSpec", is_one_split: IsOneSplit) -> Iterator[tuple[str, str]]:
     then, now = old.settings, new.settings
-    used = {Path(entry).parent.name for source in new.data.sources.values() for entry in source.entries}
+    used = {entry.parent.name for entry in new.data.entries()}
     for name, source in old.data.sources.items():
         versions = (CONVERSATIONS, FIELDS_AND_MARKERS)
         if any(replacement_of(Path(entry), each).parent.name in used for entry in source.entries for each in versions):

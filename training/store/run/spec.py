@@ -81,6 +81,11 @@ class RunSpec(BaseModel, frozen=True):
     def on(self, trajectory: Trajectory) -> "RunSpec":
         return self if trajectory is self.trajectory else self.model_copy(update={"claim": self.claim.on(trajectory)})
 
+    def with_branches(self, steps: set[int]) -> "RunSpec":
+        """The run, which also keeps these steps to go on from."""
+        claim = self.claim.model_copy(update={"branches": sorted(steps.union(self.claim.branches))})
+        return self.model_copy(update={"claim": claim})
+
     def current(self) -> "RunSpec":
         """The run after the rollbacks that have been noted since, its own and those of the runs it goes on from."""
         spec, ancestors = self.on(self.trajectory.current()), [trajectory.current() for trajectory in self.ancestors]
@@ -93,10 +98,7 @@ class RunSpec(BaseModel, frozen=True):
     @property
     def token_files(self) -> dict[str, Stamp]:
         """Of `read_in_place`, those that training goes on reading after its start."""
-        sources = self.data.sources.values()
-        paths = {path for source in sources for path in source.in_place.values()}
-        paths |= {prefix + suffix for source in sources for prefix in source.megatron for suffix in (".bin", ".idx")}
-        return {path: self.read_in_place[path] for path in paths}
+        return {path: self.read_in_place[path] for path in self.data.token_files}
 
     @property
     def goal(self) -> int:
