@@ -23,7 +23,8 @@ _INCIDENTAL = (
     *("name", "store", "on_code_change", "on_platform_change", "resources", "checkpoint"),
     *("audit", "evaluation", "halving", "monitor", "tracking", "upload"),
 )
-_LOCATIONS = (".path", ".pretrained", ".revision", ".piece_bytes")  # what lies there is compared by content
+# What lies there is compared by content.
+_LOCATIONS = (".path", ".pretrained", ".revision", ".teacher_revision", ".piece_bytes")
 
 Difference = tuple[str, Any, Any]  # a dotted key and both values
 

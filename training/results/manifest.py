@@ -85,9 +85,12 @@ def _without_places(message: str, spec: RunSpec) -> str:
 def _config_with_commits(spec: RunSpec) -> dict[str, Any]:
     config = spec.settings.as_written()
     for key, commit in spec.provenance["pins"].items():
-        section = config["data"]["sources"][key.removeprefix("data.sources.")] if "." in key else config[key]
-        if section:
-            section["revision"] = commit
+        if key == "objective.teacher":
+            config["objective"]["teacher_revision"] = commit
+        elif key.startswith("data.sources."):
+            config["data"]["sources"][key.removeprefix("data.sources.")]["revision"] = commit
+        elif config[key] and config[key]["pretrained"]:  # else it is the model's own tokenizer
+            config[key]["revision"] = commit
     return config
 
 
