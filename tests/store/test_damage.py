@@ -5,6 +5,7 @@ import shutil
 import pytest
 
 from training.errors import UserError
+from training.plan.actions import PREPARATION
 from training.store.experiments import Registration
 from training.store.own import registrations
 
@@ -124,3 +125,13 @@ def test_the_best_step_is_exported_also_if_it_is_asked_for_afterwards(new_lab):
     lab.set({"export": {}, "train.steps": best})
     lab.run_to_results()
     assert lab.manifest()["weights_digest"] == digest
+
+
+def test_a_deep_check_reads_the_verdicts_of_curation(new_lab, capsys):
+    lab = new_lab({"data.dedup": "exact"})
+    lab.run([stage for stage in PREPARATION if stage != "check"])
+    assert lab.samerun("check", "--deep") == 0
+    file = max(lab.store.glob("curation/*/*/[!.]*"), key=lambda file: file.stat().st_size)
+    flip_a_bit(file)
+    assert lab.samerun("check", "--deep") == 1
+    assert f"{file.parent.relative_to(lab.store)}: {file.name} missing or damaged" in capsys.readouterr().out

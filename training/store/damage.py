@@ -24,7 +24,7 @@ class Damage(NamedTuple):
 
 def find_damage(store: Store, *, deep: bool) -> Iterator[Damage]:
     """With `deep` every file is read, and one with other content is dropped, so that any plan sees the loss."""
-    for entry in all_entries(store.root):
+    for entry in (*all_entries(store.root), *own.named_like(store.root, "curation")):
         if files := discard_damaged_files(entry) if deep else damaged_files(entry):
             yield Damage(entry, files, REMADE)
     for lineage in own.written(store.root, "runs"):
