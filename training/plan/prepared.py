@@ -11,7 +11,7 @@ from training.plan.code import Snapshot
 from training.plan.inputs import Inputs, Located
 from training.plan.numerics import Code, code_name
 from training.plan.tokens import PlannedSource, PlannedTokenizer, TokenPlanner
-from training.settings.grpo import with_holdout_of
+from training.settings.holdout import with_holdout_of
 from training.settings.resolved import DataSpec, EngineSpec
 from training.settings.run import Settings
 from training.store.hashes import Stamp
@@ -65,7 +65,7 @@ class Preparer:
 
     def prepare(self, settings: Settings, parent: Prepared | None, token_code: Code) -> Prepared:
         _require_work_for_all_ranks(settings)
-        if parent and settings.objective.samples:
+        if parent and settings.origin and settings.origin.same_holdout:
             settings = settings.model_copy(update={"data": with_holdout_of(settings.data, parent.settings.data)})
         if (code := code_name(token_code)) not in self._tokens:
             self._tokens[code] = TokenPlanner(self._inputs, code, self._snapshot)

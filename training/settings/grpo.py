@@ -7,8 +7,6 @@ from training.settings.model import Model
 from training.settings.objective import Objective
 from training.settings.train import Train
 
-_FIELDS_READ = {"text", "prompt", "completion", "chosen", "rejected", "messages"}
-
 
 def with_messages_as_prompts(values: dict[str, Any]) -> dict[str, Any]:
     """Of a run's settings before they are validated: under grpo, `messages: chat` means `prompt: "{chat}"`."""
@@ -22,22 +20,6 @@ def with_messages_as_prompts(values: dict[str, Any]) -> dict[str, Any]:
         case {"objective": {"name": "grpo"}, "data": {"sources": dict(sources)} as data}:
             return values | {"data": data | {"sources": {name: as_prompt(each) for name, each in sources.items()}}}
     return values
-
-
-def with_holdout_of(data: Data, earlier: Data) -> Data:
-    """A holdout goes by a document's text, so it would otherwise take prompts whose answers that run has learned."""
-    trained = [earlier.sources[name] for name in earlier.training_sources()] if data.holdout else []
-    sources = dict(data.sources)
-    for name in data.training_sources():
-        own = sources[name]
-        same = next(
-            (each for each in trained if each.dataset == own.dataset and {*each.paths()} & {*own.paths()}), None
-        )
-        if own.is_prompt and same:
-            reading = same.held_out_as or same.model_dump(include=_FIELDS_READ)
-            is_alike = reading == own.model_dump(include=_FIELDS_READ)
-            sources[name] = own.model_copy(update={"held_out_as": None if is_alike else reading})
-    return data.model_copy(update={"sources": sources})
 
 
 def check_grpo(objective: Objective, data: Data, model: Model, train: Train, *, rolls_back: bool) -> None:

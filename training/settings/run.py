@@ -33,6 +33,8 @@ class Origin(Section):
     """Its step. Default: its last."""
     load: Literal["all", "weights"] = "all"
     """`all`: also the optimizer, the step and each source's position. `weights`: start anew from its model."""
+    same_holdout: bool = True
+    """Of a file that both runs train on, hold out the same records, even if this one reads other fields of them."""
 
 
 class Settings(Section):

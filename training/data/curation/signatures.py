@@ -53,7 +53,7 @@ def signature_width(dedup: Dedup) -> int:
 def _described(run: Iterator[Candidate], dedup: Dedup) -> Iterator[tuple[int, int, np.ndarray]]:
     for position, _, _, document in run:
         values = [document.size] if dedup.method == "exact" else _min_hashes(document)
-        yield position, document.hash, np.array(values, np.uint64).astype(HASH)
+        yield position, document.own_hash, np.array(values, np.uint64).astype(HASH)
 
 
 def _min_hashes(document: Document) -> list[int]:

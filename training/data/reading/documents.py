@@ -4,6 +4,7 @@ import json
 import re
 from collections import Counter
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -65,6 +66,7 @@ class Document(NamedTuple):
     hash: int  # Of the content alone: the same in every format and under every tokenizer.
     size: int
     number: int
+    own_hash: int  # Differs only under `held_out_as`, where `hash` is that of an earlier run's reading.
 
     def plain_text(self) -> str:
         if isinstance(self.content, str):
@@ -112,9 +114,11 @@ def documents_of(
                 raise record
             record = parse_json_line(record) if extent.format == "jsonl" else record
             if content := _content(record, source, counts, is_table=is_table):
-                as_earlier = earlier and _content(record, earlier, Counter(), is_table=is_table)
-                document = _document(as_earlier or content, number, source)
-                yield document._replace(content=content) if as_earlier else document
+                document = _document(content, number, source)
+                with suppress(BadRecord):  # a record that the earlier run could not read, it has not learned either
+                    if earlier and (as_earlier := _content(record, earlier, Counter(), is_table=is_table)):
+                        document = document._replace(hash=_document(as_earlier, number, source).hash)
+                yield document
             else:
                 counts["empty_documents"] += 1
         except BadRecord as problem:
@@ -244,7 +248,8 @@ def _document(content: Content, number: int, source: Source) -> Document:
         raise half_a_pair(error.object[error.start]) from None
     if len(data) > source.max_document_bytes:
         raise too_large(source)
-    return Document(content, xxh3_64_intdigest(data), len(data), number)
+    digest = xxh3_64_intdigest(data)
+    return Document(content, digest, len(data), number, digest)
 
 
 def _as_written(content: Content) -> Any:

@@ -46,6 +46,8 @@ def _reasons(old: "RunSpec", new: "RunSpec", is_one_split: IsOneSplit) -> Iterat
         versions = (CONVERSATIONS, FIELDS_AND_MARKERS)
         if any(replacement_of(Path(entry), each).parent.name in used for entry in source.entries for each in versions):
             yield f"may have got tokens or the loss mask of source {name} wrong", KEEP
+    if any(source.held_out_as for source in now.data.sources.values()):
+        yield "validated it on records that the run before had learned", "`from.same_holdout: false` keeps it"
     if (then.data.batching, now.data.batching) == ("packing", "auto") and now.data.training_batching != "packing":
         yield "cut its examples apart and let them attend to each other", "`data.batching: packing` keeps it"
         return
