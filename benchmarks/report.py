@@ -34,6 +34,7 @@ def open_in_browser(report: Path, spike_at: int) -> tuple[float, float, bool]:
     """The seconds until the page can be read, those until its loss is drawn, and whether that has the spike."""
     with sync_playwright() as driver:
         page = driver.chromium.launch(executable_path=shutil.which("chromium"), args=["--disable-gpu"]).new_page()
+        page.wait_for_timeout(2000)  # a reader's browser has finished starting
         start = time.perf_counter()
         page.goto(report.as_uri())
         page.evaluate(PAINTED)
@@ -69,7 +70,7 @@ def main() -> None:
         f"It opens in {opened:.1f} s. Its loss is drawn after {drawn:.1f} s, {drawn / least:.1f} times one short run's"
     )
     print(f"The one-step spike is {'shown' if spike else 'missing'}")
-    sys.exit(not (spike and megabytes < MOST_MEGABYTES and opened < MOST_SECONDS_TO_OPEN))
+    sys.exit(not (spike and megabytes < MOST_MEGABYTES and drawn < MOST_SECONDS_TO_OPEN))
 
 
 if __name__ == "__main__":

@@ -35,7 +35,8 @@ function changeView({ target }) {
     cursors.delete(chart.name);
   }
   if (target.form?.id === "norm-controls") drawNorms(currentView());
-  else if (target.form?.id !== "row-controls") drawCharts();
+  else if (target.form?.id === "row-controls") sortTables();
+  else drawCharts();
   saveView();
 }
 
@@ -88,6 +89,9 @@ for (const fold of folds) {
 }
 for (const chart of document.querySelectorAll(".chart")) {
   chart.addEventListener("keydown", (event) => chart.data && pressKey(chart, event));
+  for (const type of ["focus", "keydown", "blur"]) {
+    chart.addEventListener(type, () => controls?.classList.toggle("by-keyboard", chart.matches(":focus-visible")));
+  }
   chart.addEventListener("blur", () => chart.data && leaveChart(chart));
   for (const button of chart.closest("figure").querySelectorAll("[data-action]")) {
     const reset = () => {

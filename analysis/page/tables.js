@@ -16,6 +16,7 @@ function compareTexts(a, b) {
 
 function sortTables() {
   for (const table of tables) {
+    table.classList.toggle("folded", document.forms["row-controls"]?.elements.allRows.checked === false);
     const { column, descending } = sortings.get(table.id) ?? {};
     const headings = [...table.tHead.rows[0].cells];
     const index = headings.findIndex((heading) => heading.textContent === column);
