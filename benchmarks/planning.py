@@ -20,6 +20,7 @@ from training.plan.actions import PREPARATION
 from training.plan.without_snakemake import run_without_snakemake
 from training.store.entries import committing
 from training.store.files import write_checked_json, write_json, write_text
+from training.store.ranking import METHOD
 from training.store.retention import Claim, Retention, prune
 from training.store.trajectory import Trajectory
 
@@ -42,16 +43,19 @@ def sweep(runs: int) -> None:
     with contextlib.redirect_stdout(None):
         cli.main(["init", "."])
     settings = yaml.safe_load(Path("config.yaml").read_text())
+    settings["evaluation"]["at_start"] = False  # the stand-in saves no step 0
     rates = [round(1e-3 + number * 1e-6, 9) for number in range(runs)]
     Path("config.yaml").write_text(yaml.safe_dump(settings | {"sweep": {"optimizer.lr": rates}}))
-    planner = open_planner(argparse.Namespace(configfile=[], config=[]))
+    planner = open_planner(no_options := argparse.Namespace(configfile=[], config=[]))
     specs = run_without_snakemake(planner, PREPARATION).specs
     figures = [cpu_seconds(DRY_RUN), cpu_seconds(["samerun", "status"])]
+    evaluation = METHOD | {"loss": 1, "rows": []}
     for spec in specs:
         for checkpoint in train(spec.claim.model_copy(update={"awaited": {}}), ranks=1, every=50):
-            write_checked_json(checkpoint.result(spec.evaluation_keys["validation"]), {"loss": 1, "rows": []})
+            write_checked_json(checkpoint.result(spec.evaluation_keys["validation"]), evaluation)
         with committing(checkpoint.results / spec.export_key) as draft:
             write_json(draft / "samerun.json", {"step": checkpoint.step})
+    assert {action.stage for action in open_planner(no_options).plan().actions} == {"publish", "plots", "report"}
     figures += [cpu_seconds(DRY_RUN), cpu_seconds(["samerun", "status"])]
     print(f"{runs:>6,}" + "".join(f"{figure:>12.1f}" for figure in figures), flush=True)
 
