@@ -12,7 +12,7 @@ from training.plan.identity import upload_key
 from training.plan.replays.needed import Replays
 from training.plan.runs import PlannedRun
 from training.plan.trunks import Leg, Legs, lacks_origin
-from training.store.run.spec import WHOLE_MODEL, RunSpec
+from training.store.run.spec import RunSpec
 from training.store.trajectory import Trajectory
 
 # Snakemake slows down beyond a few hundred jobs in a chain or a few thousand in all, so steps are handled in groups.
@@ -197,9 +197,10 @@ class Graph:
             trajectory, parent = spec.ancestors[0], self.runs[origin.run].spec
             reached = self._reached(trajectory, trajectory.steps)
             if origin.load == "weights":
-                key = _step_key(trajectory, trajectory.steps, WHOLE_MODEL)
+                whole = {"step": trajectory.steps, "into": (into := Path(str(spec.engine.pretrained)))}
+                key = _step_key(trajectory, trajectory.steps, into.name)
                 label = f"export step {trajectory.steps} of {parent.name}"
-                reached = [self._action("export", key, label, parent, reached + needs, whole_model_at=trajectory.steps)]
+                reached = [self._action("export", key, label, parent, reached + needs, **whole)]
             needs = needs + reached
         return list(dict.fromkeys(needs))
 

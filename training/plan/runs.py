@@ -25,7 +25,7 @@ from training.settings.train import obstacle_to_exact
 from training.store.evaluation_history import evaluation_codes
 from training.store.experiments import Membership
 from training.store.files import read_json
-from training.store.migrations.faults import CUT_OFF, faults_of
+from training.store.migrations.faults import CUT_OFF, MERGED, faults_of
 from training.store.retention import Claim, Retention
 from training.store.run.inventory import Inventory
 from training.store.run.spec import RunSpec, whole_model
@@ -108,9 +108,8 @@ class RunPlanner:
             ancestors = [left, *parent.spec.ancestors]
             origin_identity = [left.lineage.parent.name, left.planned_name(left.steps), settings.origin.load]
             code |= {"the run it goes on from": left.lineage.name}
-            takes_over = settings.origin.load == "all"
-            start = left.steps if takes_over else 0
-            engine_changes = {"pretrained": parent.spec.engine.pretrained if takes_over else str(whole_model(left))}
+            if settings.origin.load == "all":
+                start, engine_changes = left.steps, {"pretrained": parent.spec.engine.pretrained}
 
         def trajectory_in(lineage: Path, its_code: Code) -> Trajectory:
             """A length in epochs follows from the lineage's own tokens."""
@@ -120,7 +119,9 @@ class RunPlanner:
                 counted = own if store.holds(own) else counted
             return _trajectory(settings, counted, lineage, start)
 
-        family, faults = self._family(run, origin_identity, lambda lineage: trajectory_in(lineage, code))
+        family, faults = self._family(run, parent, origin_identity, lambda lineage: trajectory_in(lineage, code))
+        if settings.origin and settings.origin.load == "weights":
+            engine_changes["pretrained"] = str(whole_model(ancestors[0], is_merged_anew=MERGED in faults))
         if family.train:
             engine_changes["train"] = run.engine.train.model_copy(update=family.train)
         choice = self._chooser.choose(
@@ -148,9 +149,12 @@ class RunPlanner:
             planned.notices.append(f"warning: run {name}: {problem}")
         return planned
 
-    def _family(self, run: Prepared, origin: Any, trajectory_in: TrajectoryIn) -> tuple[Family, list[str]]:
+    def _family(
+        self, run: Prepared, parent: PlannedRun | None, origin: Any, trajectory_in: TrajectoryIn
+    ) -> tuple[Family, list[str]]:
         """With the faults that set it apart from a wrongly trained run with these settings."""
-        faults, keeps = faults_of(run.settings, run.engine, new_token_ids), run.settings.on_code_change == "keep"
+        faults = faults_of(run.settings, run.engine, parent.spec.settings if parent else None, new_token_ids)
+        keeps = run.settings.on_code_change == "keep"
         if faults == [CUT_OFF] or (faults and keeps):
             stored = self._families.find(run, [], origin, trajectory_in)
             if progress_in(stored, run, trajectory_in)[1] and (keeps or not _has_examples_to_leave_out(run)):

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from training.plan.runs import PlannedRun
 from training.store.retention import Claim
-from training.store.run.spec import RunSpec, whole_model
+from training.store.run.spec import RunSpec
 from training.store.trajectory import Trajectory
 
 EraKey = tuple[Path, str, str]
@@ -95,7 +95,7 @@ def _key(trajectory: Trajectory, era: str) -> EraKey:
 def lacks_origin(leg: Leg) -> bool:
     if leg.spec.takes_over:
         return not (leg.spec.resumable_origin() or leg.spec.trajectory.resume_checkpoint())
-    return not leg.run.store.holds(whole_model(leg.spec.ancestors[0]))
+    return not leg.run.store.holds(Path(str(leg.spec.engine.pretrained)))
 
 
 def part_of(spec: RunSpec, trajectory: Trajectory) -> RunSpec:

@@ -87,3 +87,27 @@ def test_each_corrected_run_is_stale_and_says_why_and_the_others_stay_finished(r
         assert re.search(f"run {name}: an earlier samerun .*{reason}.*The old run stays", said.getvalue()), name
     weights = set(lab.store.glob("runs/*/*/steps*/*/weights"))
     assert lab.samerun("gc", "--delete") == 0 and all(map(Path.exists, weights)) and len(weights) == len(released)
+
+
+@pytest.mark.parametrize("release", [LATEST], indirect=True)
+def test_a_run_from_a_wrongly_merged_adapter_starts_anew_from_the_right_model(release, new_lab, capsys):
+    child = {"from": {"run": "adapter", "load": "weights"}, "optimizer.lr": 1e-12, "train.steps": 1}
+    lab = new_lab({"model": {"pretrained": "base"}, "train.steps": 4, "evaluation.inline": True})
+    lab.set({"runs": {"adapter": {"peft": {"targets": ["lm_head"]}}, "child": child}})
+    write_pretrained(lab.folder / "base", "llama", vocab_size=300, tie_word_embeddings=True)
+
+    def gap():
+        adapter, child = (
+            next(float(row["value"]) for row in lab.table("evaluations.csv", run) if row["metric"] == "loss")
+            for run in ("adapter", "child")
+        )
+        return abs(child - adapter)
+
+    run_release(release, lab, *TO_RESULTS)
+    assert gap() > 1e-3
+    lab.set({"on_code_change": "keep"})
+    assert not [action for action in lab.stale() if action.stage == "train"]
+    lab.set({"on_code_change": "protect"})
+    lab.run_to_results()
+    assert "run child: an earlier samerun started it from an adapter" in capsys.readouterr().err
+    assert gap() < 1e-5 and lab.attempts() == 3

@@ -88,7 +88,7 @@ def _export_adapter(spec: EngineSpec, model: Any, out: Path) -> None:
 
 
 def _changes_its_base(spec: EngineSpec, model: Any) -> bool:
-    if not spec.pretrained or Path(spec.pretrained).name == WHOLE_MODEL:
+    if not spec.pretrained or Path(spec.pretrained).name.startswith(WHOLE_MODEL):
         return True
     rows = model.config.get_text_config().vocab_size
     has_other_rows = new_token_ids(spec) or rows != stored_values(spec.pretrained).get("vocab_size", rows)

@@ -10,22 +10,22 @@ from training.store.entries import committing, is_whole
 from training.store.files import remove, write_json
 from training.store.hashes import require_unchanged
 from training.store.run.inventory import Inventory
-from training.store.run.spec import EXPORT_SUMMARY, RunSpec, whole_model
+from training.store.run.spec import EXPORT_SUMMARY, RunSpec
 
 
-def run(run: Path, whole_model_at: int | None = None) -> None:
+def run(run: Path, step: int = 0, into: Path | None = None) -> None:
     """Exports the run's result, or the model at a step for another run to start from."""
     spec = RunSpec.read(run)
-    if whole_model_at is None:
+    if into is None:
         _export_result(spec)
         return
-    trajectory = spec.trajectory.ending_at(whole_model_at)
-    if is_whole(whole_model(trajectory)) or trajectory.divergence():
+    trajectory = spec.trajectory.ending_at(step)
+    if is_whole(into) or trajectory.divergence():
         return
     if not ((checkpoint := trajectory.final()) and checkpoint.has("weights")):
         raise UserError(f"run {spec.name}: step {trajectory.steps} is no longer kept; run the same command again")
     trajectory.settle()
-    with committing(whole_model(trajectory)) as draft:
+    with committing(into) as draft:
         write_export(spec, checkpoint, draft, merge=spec.settings.peft is not None, averaged=False)
 
 

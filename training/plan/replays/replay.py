@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import count
+from pathlib import Path
 
 from training.fingerprint import fingerprint
 from training.plan.trunks import part_of
@@ -12,7 +13,7 @@ from training.store.entries import is_whole
 from training.store.refs import Ref
 from training.store.retention import Claim, Retention
 from training.store.run.inventory import Inventory
-from training.store.run.spec import RunSpec, whole_model
+from training.store.run.spec import RunSpec
 from training.store.trajectory import Retrace, Trajectory
 
 
@@ -60,7 +61,7 @@ class Replay:
         if spec.takes_over:
             has_origin = bool(self.base or spec.resumable_origin())
         else:
-            has_origin = not spec.ancestors or is_whole(whole_model(spec.ancestors[0]))
+            has_origin = not spec.ancestors or is_whole(Path(str(spec.engine.pretrained)))
         return None if has_origin else "the step of the run that it goes on from is no longer kept"
 
     def trajectory(self, purpose: object) -> Trajectory | None:

@@ -14,12 +14,13 @@ from training.settings.run import Settings
 from training.store.files import read_checked_json, read_json
 from training.store.model_files import has_wrapped_names
 
-CUT_OFF, WRAPPED = "cut off", "wrapped"
+CUT_OFF, MERGED, WRAPPED = "cut off", "merged", "wrapped"
 WHAT_WAS_WRONG = {
     "rope": "reset the base's rope_theta",
     "new tokens": "left the rows of new tokens frozen under the adapter",
     "unbalanced": "trained the experts without their balancing loss",
     WRAPPED: "loaded none of the base's weights",
+    MERGED: "started it from an adapter that was merged into both of two tied tables",
     CUT_OFF: "cut off the examples that are too long",
 }
 USUAL_THETA = 10_000
@@ -27,10 +28,14 @@ _EXPERTS = re.compile(r"(moe_)?(num|n)_(local_|routed_)?experts")
 _WITH_EXPERTS = re.compile("moe|mixtral|dbrx|jamba|gpt_oss|qwen3_next|minimax|flex_olmo")
 
 
-def faults_of(settings: Settings, engine: EngineSpec, new_token_ids: Callable[[EngineSpec], list[int]]) -> list[str]:
+def faults_of(
+    settings: Settings, engine: EngineSpec, parent: Settings | None, new_token_ids: Callable[[EngineSpec], list[int]]
+) -> list[str]:
     model, data, base = settings.model, settings.data, engine.pretrained
     stored = read_json(Path(base, "config.json"), {}) if base else {}
+    merged = parent if settings.origin and settings.origin.load == "weights" else None
     applies = {
+        MERGED: merged and _adapts_a_table(merged) and (stored | model.settings).get("tie_word_embeddings", True),
         "rope": _loses_theta(model.settings, stored),
         "new tokens": _has_new_tokens(settings, stored, lambda: new_token_ids(engine)),
         "unbalanced": _is_now_balanced(settings, stored | model.settings),
@@ -63,9 +68,15 @@ def was_exported_wrongly(settings: Settings, engine: EngineSpec) -> bool:
     if engine.is_chat_model or any(source.chosen or "<" in (source.completion or "") for source in engine.taught):
         return True
     if settings.peft and settings.export.merge_adapter:
-        return any(re.search("emb|head|wte|output|word", target) for target in settings.peft.targets or [])
+        return _adapts_a_table(settings)
     model = settings.model
     return bool(settings.peft and (model.settings or model.sliding_window or settings.origin or not model.pretrained))
+
+
+def _adapts_a_table(settings: Settings) -> bool:
+    """The embedding or the output layer."""
+    targets = settings.peft.targets or [] if settings.peft else []
+    return any(re.search("emb|head|wte|output|word", target) for target in targets)
 
 
 def _loses_theta(settings: dict[str, Any], stored: dict[str, Any]) -> bool:

@@ -173,9 +173,10 @@ class RunSpec(BaseModel, frozen=True):
         return [step for step in halving.at_steps if trajectory.start < step < trajectory.steps] if halving else []
 
 
-def whole_model(trajectory: Trajectory) -> Path:
+def whole_model(trajectory: Trajectory, *, is_merged_anew: bool) -> Path:
     """Named by the step alone, since a plan has to name it before the bits are known."""
-    return trajectory.lineage / "results" / trajectory.planned_name(trajectory.steps) / WHOLE_MODEL
+    name = f"{WHOLE_MODEL}-untied" if is_merged_anew else WHOLE_MODEL  # beside a wrong one, which a kept run needs
+    return trajectory.lineage / "results" / trajectory.planned_name(trajectory.steps) / name
 
 
 def multiples(every: int | None, after: int, before: int) -> range:
