@@ -6,6 +6,7 @@ from typing import Any, Literal, get_args, get_origin
 
 from pydantic import BaseModel
 from pydantic.fields import FieldInfo
+from pydantic.json_schema import SkipJsonSchema
 
 from training.settings.base import NAME_PATTERN
 from training.settings.run import Settings, SettingsFile
@@ -105,7 +106,7 @@ def _common() -> str:
 
 def _sections() -> dict[str, str]:
     """The text of each, by name."""
-    fields = [(key, field) for key, field in settings_tree(SettingsFile) if key[-1] != "repeated_prefixes"]
+    fields = [(key, field) for key, field in settings_tree(SettingsFile) if SkipJsonSchema() not in field.metadata]
     fields = [(key, field) for key, field in fields if key[:-1] not in LIKE_THE_ONE_BEFORE]
     sections = {key[0]: "" for key, _ in fields if len(key) > 1}
     tables: dict[str, list[str]] = {"Top level": []} | {name: [] for name in sections}

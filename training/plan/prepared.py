@@ -34,6 +34,8 @@ class Prepared:
     imported_code: Code
     """The local files that the user's code imports."""
     token_code: Code
+    continued: tuple[Settings, ...]
+    """The earlier runs of which it has taken over everything, by a chain of `load: all`."""
 
     def source_identities(self, names: list[str]) -> dict[str, str]:
         return {name: self.sources[name].identity for name in names}
@@ -81,6 +83,7 @@ class Preparer:
         objective = settings.objective.identity(without=("teacher_revision",))
         objective["teacher"] = self._inputs.identity(teacher)
         user_code, imported_code = self._snapshot.user_code(settings.user_files())
+        takes_all = settings.origin and settings.origin.load == "all"
         run = Prepared(
             settings=settings,
             engine=_inheriting(self._engine(settings, tokenizer.folder, pretrained, teacher), settings, parent),
@@ -93,6 +96,7 @@ class Preparer:
             user_code=user_code,
             imported_code=imported_code,
             token_code=token_code,
+            continued=(*parent.continued, parent.settings) if parent and takes_all else (),
         )
         if parent:
             _require_same_model(run, parent)
@@ -212,10 +216,11 @@ def _require_same_model(run: Prepared, parent: Prepared) -> None:
             "from: with `load: all`, a run on pairs keeps the other run's starting model as its reference, so that "
             "one must be on pairs too, with the same seed. To make its result the reference, use `load: weights`"
         )
-    if takes_all and run.settings.objective.needs_starting_model and not parent.settings.objective.samples:
+    all_alike = all(each.objective.samples and each.seed == run.settings.seed for each in run.continued)
+    if run.settings.objective.needs_starting_model and not all_alike:
         raise UserError(
-            "from: with `load: all`, objective.beta would hold the model near the one that the other run started "
-            "from. To hold it near that run's result, use `load: weights`"
+            "from: with `load: all`, objective.beta holds the model near the one that the first of these runs started "
+            "from, so all must use grpo and the same seed. To hold it near the other run's result, use `load: weights`"
         )
     if not takes_all and parent.settings.peft and parent.settings.peft.method != "lora":
         raise UserError("from: `load: weights` needs a whole model, and only a LoRA adapter can be merged into one")

@@ -50,7 +50,7 @@ class Trainer:
         self.step = resumed.step if resumed else 0
         self._leads = dist.get_rank() == 0
         self._recorder = Recorder(spec, attempt, engine, resumed)
-        self.feed = open_feed(spec, engine, self._gather)
+        self.feed = open_feed(spec, engine, self._gather_for_a_step)
         self._monitors = Monitors(spec, engine, self._recorder)
         self.saver = Saver(spec.trajectory, attempt, engine, resumed, self._after_commit)
         self._guards = [guard(spec, engine, resumed) for guard in GUARDS]
@@ -203,12 +203,16 @@ class Trainer:
     def _due(self) -> list[Split]:
         return [split for split, steps in self._inline.items() if self.step in steps]
 
-    def _gather(self, mine: Any) -> list[Any] | None:
+    def _gather(self, mine: Any, ignored: Flag = Flag.NONE) -> list[Any] | None:
         """Each rank's value. None once a signal has come."""
         self._watch.made_progress()
         everyone = from_all_ranks((mine, self._watch.flag))
-        self._agreed = max(self._agreed, *(flag for _, flag in everyone))
+        self._agreed = max([self._agreed, *(flag for _, flag in everyone if flag != ignored)])
         return None if self._agreed.ends_attempt else [part for part, _ in everyone]
+
+    def _gather_for_a_step(self, mine: Any) -> list[Any] | None:
+        """As in `_begin`, a warning of the time limit does not keep an attempt from its first step."""
+        return self._gather(mine, Flag.WARNED if self._last_batch is None else Flag.NONE)
 
     def _evaluate(self, splits: list[Split]) -> Evaluations:
         """An evaluation yields to a signal. It is then done after the resume, which is from this very step."""

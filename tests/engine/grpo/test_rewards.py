@@ -32,6 +32,26 @@ def test_the_built_in_ones():
     ]
 
 
+@pytest.mark.parametrize(
+    ("right", "expected"),
+    [(42.0, [1, 1, 0, 0]), (4.2, [0, 0, 1, 0]), ([" ", 42], [1, 0, 0, 0]), (" ", [None] * 4), ([], [None] * 4)],
+)
+def test_a_right_answer_as_a_table_stores_it(right, expected):
+    assert scores([{"function": "exact_match", "field": "sum"}], ["42", "42.0", "4.2", ""], sum=right) == [expected]
+
+
+@pytest.mark.slow
+def test_a_call_does_not_depend_on_earlier_ones_nor_an_answer_on_its_neighbours(tmp_path):
+    (tmp_path / "own.py").write_text(
+        "def noisy(completions):\n    import torch\n    return torch.rand(len(completions)).tolist()\n"
+        "def using_up(prompts, numbers):\n"
+        "    return [each.pop() + len(prompt.pop()) for prompt, each in zip(prompts, numbers)]\n"
+    )
+    rewards = [{"function": f"{tmp_path}/own.py:{name}"} for name in ("noisy", "noisy", "using_up")]
+    first, second, used_up = scores(rewards, ["a", "b"], [{"role": "user", "content": "Q"}], numbers=[1, 5])
+    assert first == second and used_up == [7, 7]
+
+
 @pytest.mark.slow
 def test_those_of_trl_work_unchanged(tmp_path):
     (tmp_path / "theirs.py").write_text(

@@ -6,6 +6,7 @@ import os
 import re
 import signal
 import statistics
+from contextlib import nullcontext
 
 import pytest
 
@@ -14,6 +15,9 @@ from tests.support.prompts import GRPO, all_of, with_prompts
 from training.errors import UserError
 from training.launch import jobs
 from training.plan.actions import PREPARATION
+from training.settings.experiment import load_experiment
+from training.settings.resolved import EngineSpec
+from training.settings.run import Settings
 
 pytestmark = pytest.mark.slow
 
@@ -61,6 +65,14 @@ def test_a_kill_a_stop_during_sampling_and_other_ranks_change_nothing(rewarded_l
     lab.run_to_results()
     assert all_of(lab) == all_of(rewarded_lab)
     assert [each["ranks"] for each in lab.manifest()["allocations"]] == [2, 2, 3]
+
+
+def test_a_job_that_is_warned_of_its_time_limit_at_once_still_takes_a_step(rewarded_lab, new_lab, faults):
+    lab = with_prompts(new_lab(GRPO))
+    faults.set_trap("open", r"\.records$", signal.SIGUSR2)
+    lab.run_to_results()
+    assert [each["last_step"] for each in lab.manifest()["allocations"]] == [1, 8]
+    assert all_of(lab) == all_of(rewarded_lab)
 
 
 @pytest.mark.parametrize(
@@ -118,6 +130,24 @@ def test_a_mistake_is_refused_before_training(new_lab, changes, words):
         lab.run(PREPARATION)
 
 
+SUPERVISED = {
+    "objective": {"name": "cross_entropy"},
+    "data.sources.text": {"path": "train.jsonl"},
+    "data.mixture": ["text"],
+}
+
+
+@pytest.mark.parametrize(("first", "is_refused"), [({}, False), ({"seed": 7}, True), (SUPERVISED, True)])
+def test_the_kl_term_is_never_against_a_model_from_before_the_chain(new_lab, first, is_refused):
+    lab = with_prompts(new_lab(GRPO | {"objective.beta": 0, "seed": 1}))
+    second = {"from": {"run": "first", "load": "all"}, "train.steps": 10, "seed": 1, "data.mixture": ["asked"]}
+    second |= {"objective": GRPO["objective"] | {"beta": 0}}
+    third = {"from": {"run": "second", "load": "all"}, "train.steps": 12, "objective.beta": 0.1}
+    lab.set({"runs": {"first": first, "second": second, "third": third}})
+    with pytest.raises(UserError, match="beta holds the model") if is_refused else nullcontext():
+        assert lab.stale()
+
+
 def test_a_halving_keeps_the_higher_reward_with_lora_on_chats(new_lab):
     template = "{% for m in messages %}{{ m.role[0] }}:{{ m.content }}{{ eos_token }}{% endfor %}a:"
     source = {"path": "chats.jsonl", "messages": "chat", "chat_template": template}
@@ -138,3 +168,11 @@ def test_a_halving_keeps_the_higher_reward_with_lora_on_chats(new_lab):
     assert at_6[worse]["metric"] == "reward" and at_6[worse]["value"] != at_6[better]["value"]
     assert (lab.manifest(worse)["state"], lab.manifest(better)["state"]) == ("halved", "finished")
     assert "its validation reward was" in lab.manifest(worse)["message"]
+
+
+@pytest.mark.parametrize(("reading", "is_chat"), [({"messages": "chat"}, True), ({"prompt": "{question}"}, False)])
+def test_what_learned_on_conversations_is_evaluated_as_a_chat_model(new_lab, reading, is_chat):
+    lab = new_lab(GRPO | {"data.sources": {"asked": {"path": "prompts.jsonl", **reading}}})
+    [settings] = load_experiment([lab.folder / "config.yaml"]).runs.values()
+    for each in (settings, Settings.model_validate(settings.model_dump())):
+        assert EngineSpec.of(each, lab.folder, None, None).is_chat_model == is_chat

@@ -1,5 +1,6 @@
 """Sampling from a model that is sharded as on GPUs."""
 
+from functools import partial
 from unittest import mock
 
 import numpy as np
@@ -12,6 +13,7 @@ from training.engine.grpo.feed import Row, stack
 from training.engine.grpo.needs import sampling_bytes
 from training.engine.grpo.sampler import sample
 from training.engine.sharding import BroadcastAllGather
+from training.errors import UserError
 from training.trainer.preflight.model import describe_model
 
 OBJECTIVE = {"name": "grpo", "rewards": [{"function": "regex", "pattern": "."}], "group_size": 4, "max_new_tokens": 5}
@@ -69,3 +71,11 @@ def test_the_plan_counts_the_sampling(tokenizer):
         for size in (4, 64)
     )
     assert many - few > 60 * tiny.LENGTH * 2 * 2 * 12 * 4  # keys and values of two blocks with one head of 12, in fp32
+
+
+def test_a_model_without_attention_is_refused(tokenizer):
+    mamba = {"architecture": "mamba", "settings": {"hidden_size": 16, "num_hidden_layers": 1}}
+    spec = tiny.make_spec(tokenizer, objective=OBJECTIVE, model=mamba)
+    for use in (describe_model, partial(sampling_bytes, precision="fp32")):
+        with pytest.raises(UserError, match="key-value cache, which mamba lacks"):
+            use(spec)

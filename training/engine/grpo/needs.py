@@ -17,7 +17,8 @@ BYTES_PER_LOGIT = 32  # the sampler holds four fp32 tensors of that shape, and t
 
 
 def require_cache(model: Any) -> None:
-    if not cache_name(model) or "attention_mask" not in accepted_inputs(model):
+    has_attention = hasattr(model.config.get_text_config(), "num_attention_heads")  # Mamba's cache is of another kind
+    if not (has_attention and cache_name(model) and "attention_mask" in accepted_inputs(model)):
         raise UserError(f"objective.name: grpo samples with a key-value cache, which {model.config.model_type} lacks")
 
 
@@ -32,6 +33,7 @@ def check_rewards(spec: EngineSpec, data: DataSpec) -> None:
 def sampling_bytes(spec: EngineSpec, precision: str) -> int:
     """What a device holds while it samples, beside its shards: the whole weights, the cache, a pass, the logits."""
     model, size = build_skeleton(spec, precision), COMPUTE_DTYPE[precision].itemsize
+    require_cache(model)
     config, objective = model.config.get_text_config(), spec.objective
     answers = min(objective.answers_at_once(spec.train.first_batch_size), spec.train.global_batch_size)
     heads = getattr(config, "num_key_value_heads", None) or config.num_attention_heads

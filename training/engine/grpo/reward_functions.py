@@ -10,6 +10,7 @@ import signal
 import sys
 import traceback
 from collections.abc import Callable
+from copy import deepcopy
 from dataclasses import dataclass
 from functools import partial
 from multiprocessing.connection import Connection
@@ -47,10 +48,12 @@ class Call(NamedTuple):
 
     def arguments(self, function: Callable[..., Any]) -> dict[str, Any]:
         """Those that the function takes."""
-        count, is_chat = len(self.texts), isinstance(self.prompt, list)
-        arguments: dict[str, Any] = {name: [value] * count for name, value in self.fields.items()}
+        is_chat = isinstance(self.prompt, list)
+        arguments: dict[str, Any] = {
+            name: [deepcopy(value) for _ in self.texts]  # a reward may change what it is given
+            for name, value in (self.fields | {"prompts": self.prompt}).items()
+        }
         arguments |= {
-            "prompts": [self.prompt] * count,
             "completions": [[{"role": "assistant", "content": text}] if is_chat else text for text in self.texts],
             "completion_ids": self.ids,
             "trainer_state": TrainerState(self.steps_done),
@@ -72,8 +75,11 @@ def exact_match(field: str, pattern: str | None, call: Call) -> list[float | Non
         return (found[-1][min(found[-1].re.groups, 1)] or "").strip() if found else None
 
     right = lookup(call.fields, field)
-    accepted = [str(each).strip() for each in (right if isinstance(right, list) else [right])]
-    return [None if right is None else float(given(text) in accepted) for text in call.texts]
+    values = [each for each in (right if isinstance(right, list) else [right]) if each is not None]
+    # A column of numbers is stored as floats as soon as one has a fraction, and then has 42.0 for 42.
+    values += [int(each) for each in values if isinstance(each, float) and each.is_integer()]
+    accepted = {str(each).strip() for each in values} - {""}
+    return [float(given(text) in accepted) if accepted else None for text in call.texts]
 
 
 def check_reward(reward: Reward, key: str, call: Call) -> None:
@@ -98,7 +104,6 @@ def serve(connection: Connection, rewards: list[Reward]) -> None:
         connection.send(None)
         while True:
             number, call = connection.recv()
-            _seed_generators(call.seed)
             try:
                 connection.send(_as_scores(functions[number](call), len(call.texts)))
             except Exception as error:
@@ -112,9 +117,14 @@ def _function(reward: Reward, runner: asyncio.Runner) -> Callable[[Call], Any]:
         return partial(exact_match, reward.field, reward.pattern)
     if pattern := reward.pattern:
         return lambda call: [bool(re.search(pattern, text)) for text in call.texts]
+    import torch  # slow, and so only here. It must be seeded even for a reward that first imports it in a call.
+
     own = load_definition(reward.function, "objective.rewards")
 
     def call_own(call: Call) -> Any:
+        random.seed(call.seed)
+        np.random.seed(call.seed % 2**32)
+        torch.manual_seed(call.seed)
         result = own(**call.arguments(own))
         return runner.run(result) if inspect.iscoroutine(result) else result
 
@@ -126,13 +136,6 @@ def _as_scores(returned: Any, count: int) -> list[float | None] | str:
         return f"returned {returned!r:.80} in place of a list with a number for each of {count} answer(s)"
     scores = [None if each is None else float(each) for each in returned]
     return next((f"returned {each}" for each in scores if each is not None and not math.isfinite(each)), scores)
-
-
-def _seed_generators(seed: int) -> None:
-    random.seed(seed)
-    np.random.seed(seed % 2**32)
-    if torch := sys.modules.get("torch"):
-        torch.manual_seed(seed)
 
 
 def _ignore(*_: Any, **__: Any) -> None:
