@@ -18,16 +18,18 @@ PALETTE = (
     *("#2563b8", "#e0701a", "#1a9468", "#c8344b", "#7d55c7", "#0f9bb5", "#b58a00", "#cf5fa8", "#7a9a1e", "#8c2d8c"),
     *("#16356e", "#8f4410", "#0c5a40", "#7d1c30", "#472a80", "#6aa5f0", "#f2a65a", "#58c79b", "#f07f8f", "#b49af0"),
 )
-NOBODYS_CHOICE = {"held_out_as", "prompt_is_chat"}  # filled in from other settings
 
 
 def differing_settings(experiment: Experiment) -> list[str]:
-    """The swept keys, then all others in which runs differ. A section that some runs lack is one key."""
+    """The swept keys, then all others in which runs differ. A section that some runs lack is one key.
+
+    `held_out_as` is the planner's note, and nobody's choice.
+    """
     runs, keys = experiment.runs, dict.fromkeys(experiment.swept)
     for key in dict.fromkeys(key for run in runs for key in run.settings):
         parts = key.split(".")
         sections = [".".join(parts[:length]) for length in range(1, len(parts))]
-        if parts[0] == "name" or NOBODYS_CHOICE & {*parts} or any(section in keys for section in sections):
+        if parts[0] == "name" or "held_out_as" in parts or any(section in keys for section in sections):
             continue
         lacking = (name for name in sections if not all(isinstance(run.setting(name), dict) for run in runs))
         keys[next(lacking, key)] = None

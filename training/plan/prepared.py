@@ -83,10 +83,12 @@ class Preparer:
         objective = settings.objective.identity(without=("teacher_revision",))
         objective["teacher"] = self._inputs.identity(teacher)
         user_code, imported_code = self._snapshot.user_code(settings.user_files())
+        engine = self._engine(settings, tokenizer.folder, pretrained, teacher)
+        learns_chats = any(sources[name].has_conversations for name in settings.data.training_sources())
         takes_all = settings.origin and settings.origin.load == "all"
         run = Prepared(
             settings=settings,
-            engine=_inheriting(self._engine(settings, tokenizer.folder, pretrained, teacher), settings, parent),
+            engine=_inheriting(engine.model_copy(update={"is_chat_model": learns_chats}), settings, parent),
             data=DataSpec.of(settings, {name: source.tokens for name, source in sources.items()}, tokenizer.folder),
             sources=sources,
             tokenizer=tokenizer,
@@ -177,7 +179,8 @@ def _inheriting(engine: EngineSpec, settings: Settings, parent: Prepared | None)
         return engine
     templates = parent.engine.own_templates if settings.origin.load == "all" else engine.own_templates
     taught = engine.taught + [source for source in parent.engine.taught if source not in engine.taught]
-    return engine.model_copy(update={"taught": taught, "own_templates": templates})
+    is_chat_model = engine.is_chat_model or parent.engine.is_chat_model
+    return engine.model_copy(update={"taught": taught, "own_templates": templates, "is_chat_model": is_chat_model})
 
 
 def _require_work_for_all_ranks(settings: Settings) -> None:

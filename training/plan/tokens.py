@@ -35,6 +35,7 @@ class PlannedSource:
     needs: list[Action] = field(default_factory=list)
     selection: str | None = None
     """Of a training source that is curated or cut short: a fingerprint of which documents are trained on."""
+    has_conversations: bool = False
 
 
 class TokenPlanner:
@@ -157,7 +158,8 @@ class TokenPlanner:
                 if each.is_read_in_place
             },
         )
-        return PlannedSource(tokens, fingerprint(identity, *corrected) if corrected else identity, list(needs))
+        identity = fingerprint(identity, *corrected) if corrected else identity
+        return PlannedSource(tokens, identity, list(needs), has_conversations=_has_conversations(source, pieces))
 
     def _loaded(self, tokenizer: PlannedTokenizer) -> tuple[Path, list[Action]]:
         """The folder with its pipeline, and what has to run first."""
@@ -184,3 +186,13 @@ class TokenPlanner:
             self.entries.update(entries, filter(Path.exists, (replacement_of(old, version) for old in entries)))
             entries, corrected = used, corrected + [version] * (used != entries)
         return entries, corrected
+
+
+def _has_conversations(source: Source, pieces: list[Piece]) -> bool:
+    if source.messages or source.chat_template:
+        return True
+    if not source.supervised:
+        return False
+    from training.data.reading.documents import begins_with_a_conversation  # late: other plans do without NumPy
+
+    return begins_with_a_conversation((extent for piece in pieces for extent in piece.extents), source)

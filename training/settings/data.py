@@ -102,9 +102,6 @@ class Source(Section):
     """What a document has to pass: rules such as `gopher_quality`, `{field: score, min: 3}`, or `my/file.py:keep`."""
     max_tokens: Count | None = None
     """Train only on its first so many tokens, of those that curation leaves."""
-    # Filled in under grpo, where `messages` become a `prompt`.
-    prompt_is_chat: SkipJsonSchema[bool] = False
-    """Whether the prompt is known to be a conversation."""
     # Filled in by the planner.
     held_out_as: SkipJsonSchema[dict[str, str | None] | None] = None
     """How an earlier run has read these records. They are hashed as it has them, and so the same are held out."""
@@ -116,7 +113,6 @@ class Source(Section):
         "separator": None,
         "chosen": None,
         "rejected": None,
-        "prompt_is_chat": False,
         "held_out_as": None,
     }
 
@@ -184,11 +180,6 @@ class Source(Section):
         return self.prompt is not None and self.completion is None and self.chosen is None
 
     @property
-    def has_conversations(self) -> bool:
-        """As far as the settings tell. A `completion` may be a list of messages too."""
-        return bool(self.messages or self.chat_template or self.prompt_is_chat)
-
-    @property
     def has_text(self) -> bool:
         return self.format not in ("megatron", "tokens")
 
@@ -209,7 +200,7 @@ class Source(Section):
 
     def reading(self) -> dict[str, Any]:
         """What determines the documents, beside the content of the files."""
-        idle = ("prompt_is_chat", *("split_turns",) * (not self.supervised))
+        idle = ("split_turns",) * (not self.supervised)
         return self.identity(
             without=("path", "dataset", "revision", "split", "role", "as_is", "filter", "max_tokens", *idle)
         )

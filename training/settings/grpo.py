@@ -14,7 +14,7 @@ def with_messages_as_prompts(values: dict[str, Any]) -> dict[str, Any]:
     def as_prompt(source: Any) -> Any:
         if not (isinstance(source, dict) and isinstance(source.get("messages"), str)) or source.get("prompt"):
             return source
-        return source | {"prompt": f"{{{source['messages']}}}", "messages": None, "prompt_is_chat": True}
+        return source | {"prompt": f"{{{source['messages']}}}", "messages": None}
 
     match values:
         case {"objective": {"name": "grpo"}, "data": {"sources": dict(sources)} as data}:

@@ -84,6 +84,8 @@ class EngineSpec(BaseModel):
     """The sources of examples or conversations that it learns from, or else those of the run that it goes on from."""
     own_templates: list[str] = []
     """The chat templates that its sources bring along, whose control tokens the base may never have learned."""
+    is_chat_model: bool = False
+    """Whether it learns conversations, in this run or an earlier one."""
     has_own_tokenizer: bool = False
     """Whether that is another than the pretrained model's."""
     devices_per_node: int = 1
@@ -123,10 +125,6 @@ class EngineSpec(BaseModel):
     @property
     def sample(self) -> SampleKind:
         return ANSWER if self.objective.samples else PREFERENCE_PAIR if self.has_pairs else SEQUENCE
-
-    @property
-    def is_chat_model(self) -> bool:
-        return any(source.has_conversations for source in self.taught)
 
     @property
     def exact(self) -> bool:

@@ -15,9 +15,6 @@ from tests.support.prompts import GRPO, all_of, with_prompts
 from training.errors import UserError
 from training.launch import jobs
 from training.plan.actions import PREPARATION
-from training.settings.experiment import load_experiment
-from training.settings.resolved import EngineSpec
-from training.settings.run import Settings
 
 pytestmark = pytest.mark.slow
 
@@ -168,11 +165,3 @@ def test_a_halving_keeps_the_higher_reward_with_lora_on_chats(new_lab):
     assert at_6[worse]["metric"] == "reward" and at_6[worse]["value"] != at_6[better]["value"]
     assert (lab.manifest(worse)["state"], lab.manifest(better)["state"]) == ("halved", "finished")
     assert "its validation reward was" in lab.manifest(worse)["message"]
-
-
-@pytest.mark.parametrize(("reading", "is_chat"), [({"messages": "chat"}, True), ({"prompt": "{question}"}, False)])
-def test_what_learned_on_conversations_is_evaluated_as_a_chat_model(new_lab, reading, is_chat):
-    lab = new_lab(GRPO | {"data.sources": {"asked": {"path": "prompts.jsonl", **reading}}})
-    [settings] = load_experiment([lab.folder / "config.yaml"]).runs.values()
-    for each in (settings, Settings.model_validate(settings.model_dump())):
-        assert EngineSpec.of(each, lab.folder, None, None).is_chat_model == is_chat

@@ -85,6 +85,14 @@ def read_documents(extent: Extent, source: Source, counts: Counter[str]) -> Iter
     return documents_of(read_records(extent, source), extent, source, counts)
 
 
+def begins_with_a_conversation(extents: Iterable[Extent], source: Source) -> bool:
+    """Only a record shows whether a template's field holds messages. A bad one is left to the tokenizing to report."""
+    with suppress(UserError):
+        for content, *_ in (each for extent in extents for each in read_documents(extent, source, Counter())):
+            return isinstance(content[0] if isinstance(content, Pair | Prompt) else content, Conversation)
+    return False
+
+
 def read_records(extent: Extent, source: Source) -> Iterator[RawRecord]:
     """The part of reading that has to go through the file in order."""
     if source.supervised and extent.format == "text":
