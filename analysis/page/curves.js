@@ -95,7 +95,7 @@ function drawCurves(chart, view) {
   if (["loss", "reward"].includes(chart.name) && view.marks) traces.push(...eventTraces(lines, view));
   const xaxis = { title: { text: AXES[view.axis].title }, type: view.logX ? "log" : "linear" };
   if (view.axis === "flops") xaxis.exponentformat = "power";
-  if (lines.every((line) => line.x.length === 1)) xaxis.rangemode = "tozero"; // Or it would count in halves of a step.
+  if (traces.every((trace) => trace.x.length === 1)) xaxis.rangemode = "tozero"; // Or it would count in halves of a step.
   const yaxis = { type: view.logY ? "log" : "linear", ...(chart.is_share && !view.logY && SHARE_AXIS), ...Y_AXES[chart.name] };
   const together = { hovermode: "x unified", xaxis: { ...xaxis, spikethickness: 1, spikecolor: NEUTRAL, unifiedhovertitle: { text: " " } } };
   const isSmoothed = view.smoothing && lines.some((line) => line.means);

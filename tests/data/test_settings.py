@@ -38,7 +38,7 @@ def test_skips_are_merged():
         ({"validation": ["a", "b", "c"]}, "no source is left"),
         ({"skip_steps": [[5, 2]]}, "ends before"),
         ({"sources": {"a": {}}}, "needs a `path`"),
-        ({"sources": {"a": {"path": "x", "prompt": "{q}"}}}, "go together"),
+        ({"sources": {"a": {"path": "x", "completion": "{a}"}}}, "go together"),
         ({"sources": {"a": {"path": "x", "prompt": "{q}", "completion": "answer"}}}, "names no field"),
         ({"sources": {"a": {"path": "x", "prompt": '{"q": 1}', "completion": "{a}"}}}, "literal ones"),
         ({"sources": {"a": {"path": "x", "encoding": "klingon"}}}, "unknown encoding"),
