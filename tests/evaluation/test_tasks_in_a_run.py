@@ -36,7 +36,8 @@ def test_a_task_that_tells_runs_apart_decides_the_headline(new_lab, tmp_path):
     lab.set({"evaluation.tasks": {"names": ["order"], "include_path": "tasks"}, "evaluation.rank_by": "order/acc"})
     (folder := lab.folder / "tasks").mkdir()
     texts = (text.split()[:5] for text in sentences(20, seed=4))
-    rows = [{"start": first, "choices": [" ".join(rest[::-1]), " ".join(rest)]} for first, *rest in texts]
+    # The wrong choice is backwards and a word shorter, so a model that has learned nothing prefers it.
+    rows = [{"start": first, "choices": [" ".join(rest[:0:-1]), " ".join(rest)]} for first, *rest in texts]
     (folder / "rows.jsonl").write_text("\n".join(map(json.dumps, rows)))
     data = {"data_files": {"test": str(folder / "rows.jsonl")}, "cache_dir": str(tmp_path / "cache")}
     task = {"task": "order", "dataset_path": "json", "dataset_kwargs": data, "test_split": "test"}
@@ -45,5 +46,5 @@ def test_a_task_that_tells_runs_apart_decides_the_headline(new_lab, tmp_path):
     lab.run()
 
     scores = pd.read_csv(lab.results / "summary.csv").set_index("run")["order/acc"]
-    assert scores["idle"] < 0.8 and scores["learned"] == 1
+    assert scores["idle"] == 0 and scores["learned"] == 1
     assert "<b>learned has the highest order/acc: 1.0000" in (lab.results / "report.html").read_text()
