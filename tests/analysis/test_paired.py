@@ -28,6 +28,7 @@ def simulate(random, documents=100, seeds=1, seed_noise=0.0):
     return [run(0) for _ in range(seeds)], [run(gain) for _ in range(seeds)]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("seeds", "seed_noise"), [(1, 0), (4, 0.02)])
 def test_the_interval_covers_the_truth_95_times_in_100(seeds, seed_noise):
     random, trials = np.random.default_rng(0), 400 // seeds**0.5

@@ -65,6 +65,7 @@ def documents(lab, name="text", **options):
     return [decoder.decode(shard.file.tokens.read(start, stop).tolist()) for shard, start, stop in spans]
 
 
+@pytest.mark.slow
 def test_planted_copies_go_and_nothing_else_however_the_corpus_is_cut(new_lab, originals):
     lab = new_lab({"data.dedup": "near", "data.sources.web": {"path": "web.jsonl"}})
     near = [near_copy(text, seed) for seed, text in enumerate(originals)]

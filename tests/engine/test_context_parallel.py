@@ -72,6 +72,7 @@ def test_a_split_run_follows_the_unsplit_one_and_has_the_same_bits_on_two_and_fo
         torch.testing.assert_close(on_two[1], gradients, rtol=1e-4, atol=1e-6)
 
 
+@pytest.mark.slow
 def test_a_rank_keeps_half_the_activations(outcomes):
     assert 0.45 < outcomes[2]["memory"] / outcomes[1]["memory"] <= 0.6
 

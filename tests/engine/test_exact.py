@@ -103,6 +103,7 @@ def test_weights_that_stay_gathered_give_the_same_bits(outcomes, tokenizer):
     assert on_ranks(3, run_cases_as_small_models, tokenizer) == [expected] * 3
 
 
+@pytest.mark.slow
 def test_stock_reduction_follows_the_same_curve_with_bits_that_depend_on_the_ranks(outcomes):
     expected, stock = outcomes[1][0]["llama-fp32"], [outcomes[ranks][0]["stock"] for ranks in (1, 2, 3)]
     assert len({each["state"] for each in stock}) == 3
@@ -110,6 +111,7 @@ def test_stock_reduction_follows_the_same_curve_with_bits_that_depend_on_the_ran
         assert each["results"][-1].loss == pytest.approx(expected["results"][-1].loss, rel=1e-5)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("case", ["gpt2-recomputed", "gpt2-selective"])
 def test_activation_checkpointing_keeps_the_bits_under_dropout(outcomes, case):
     assert outcomes[2][0][case] == outcomes[2][0]["gpt2-fp32"]
@@ -134,6 +136,7 @@ def products_of_a_step(tokenizer):
     return counts
 
 
+@pytest.mark.slow
 def test_onednn_takes_the_products_and_follows_the_same_curve(outcomes, tokenizer):
     (taken, products), (taken_otherwise, _) = on_ranks(1, products_of_a_step, tokenizer)[0]
     assert taken > 0.95 * products > 100 and not taken_otherwise  # a product without elements is left to torch
@@ -171,10 +174,12 @@ def test_compiled_blocks_give_the_same_bits_on_one_and_three_ranks(compiled, cas
     assert compiled[1][case][0] == compiled[3][case][0] and compiled[1][case][1]
 
 
+@pytest.mark.slow
 def test_recomputing_a_compiled_block_keeps_its_bits(compiled):
     assert compiled[1]["recomputed"][0] == compiled[1]["plain"][0]
 
 
+@pytest.mark.slow
 def test_isolated_documents_break_no_graph(compiled, outcomes):
     assert compiled[1]["isolated"][1] == compiled[1]["plain"][1]
     expected = outcomes[1][0]["llama-isolated"]["results"][1].loss

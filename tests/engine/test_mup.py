@@ -58,6 +58,7 @@ def losses_of_both(tokenizer):
     return found
 
 
+@pytest.mark.slow
 def test_a_plain_model_with_its_weights_computes_what_the_papers_form_has_learned(tokenizer):
     errors = on_ranks(2, losses_of_both, tokenizer)[0]
     assert errors == pytest.approx(dict.fromkeys(FAMILIES, 0), abs=1e-4)

@@ -95,6 +95,7 @@ def test_sources_count_equally_on_what_training_has_not_seen_and_an_added_one_ta
     assert figures(lab) == after
 
 
+@pytest.mark.slow
 def test_the_best_step_of_an_averaged_export_goes_by_the_average(new_lab):
     changes = {"train.ema": 0.9, "export": {"ema": True, "which": "best"}, "optimizer.lr": 0.5}
     lab = new_lab(changes | {"evaluation": {"inline": True, "every_steps": 1, "samples": 9}})

@@ -52,8 +52,9 @@ def tasks(tmp_path_factory):
         for n in range(30)
     ]
     (folder / "words.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    cache = str(tmp_path_factory.mktemp("cache"))  # within the folder, it would count as an edit of the tasks
     common = {"dataset_path": "json", "test_split": "test", "fewshot_split": "test", "doc_to_text": "{{question}}"}
-    common["dataset_kwargs"] = {"data_files": {"test": str(folder / "words.jsonl")}, "cache_dir": str(folder / "cache")}
+    common["dataset_kwargs"] = {"data_files": {"test": str(folder / "words.jsonl")}, "cache_dir": cache}
     kinds = {
         "pick": {"output_type": "multiple_choice", "doc_to_choice": "{{choices}}", "doc_to_target": "label"},
         "guess": {"output_type": "loglikelihood", "doc_to_target": " {{choices[0]}}"},

@@ -57,6 +57,7 @@ def router_gradients(specs):
     return found
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", MIXTURES)
 def test_a_mixture_of_experts_trains_with_its_balancing_loss(tokenizer, family):
     settings = MIXTURES[family]

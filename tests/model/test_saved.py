@@ -92,6 +92,7 @@ def test_it_learns_resumes_and_evaluates_alike_outside_the_engine(specs, outcome
     assert Scorer(spec, [tiny.CPU], precision).sums_of(model)(BATCH)["loss"] == pytest.approx(last, rel=1e-6)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("case", CASES)
 def test_the_description_matches_what_is_trained_and_saved(specs, outcomes, case):
     description, outcome = describe_model(specs[case]), outcomes[case]
@@ -102,6 +103,7 @@ def test_the_description_matches_what_is_trained_and_saved(specs, outcomes, case
     assert description["embedding_rows"] == {"scratch": 128, "grown": 107}.get(case, tiny.VOCABULARY)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("case", ["scratch", "gpt2", "mixtral", "grown", "bf16-true", "lora"])
 def test_transformers_loads_the_export(specs, outcomes, case, tmp_path):
     needs(case)
@@ -115,6 +117,7 @@ def test_transformers_loads_the_export(specs, outcomes, case, tmp_path):
     assert tiny.plain_loss_sum(model, BATCH).item() == pytest.approx(outcomes[case]["losses"][1], rel=tolerance)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("case", ["lora", "lora-head", "llama_adapter"])
 def test_peft_loads_the_adapter(specs, outcomes, case, tmp_path):
     peft = pytest.importorskip("peft")
@@ -124,6 +127,7 @@ def test_peft_loads_the_adapter(specs, outcomes, case, tmp_path):
     assert tiny.plain_loss_sum(model, BATCH).item() == pytest.approx(outcomes[case]["losses"][1], rel=1e-6)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("case", ["frozen", "lora", "llama_adapter", "8bit", "4bit"])
 def test_only_what_is_trained_moves_and_has_state(outcomes, case):
     needs(case)
@@ -139,6 +143,7 @@ def test_only_what_is_trained_moves_and_has_state(outcomes, case):
         assert any(not tensor.is_floating_point() for tensor in outcome["final"].values())
 
 
+@pytest.mark.slow
 def test_growing_keeps_the_old_rows_and_puts_new_ones_near_their_mean(outcomes):
     for name in ("model.embed_tokens.weight", "lm_head.weight"):
         old, grown = outcomes["frozen"]["initial"][name], outcomes["grown"]["initial"][name]

@@ -60,6 +60,7 @@ def test_an_edit_is_not_adopted_silently_and_a_replay_tells_whether_it_matters(f
     assert lab.samerun("verify") == 1 and "first difference is at step 1" in capsys.readouterr().out
 
 
+@pytest.mark.slow
 def test_keep_holds_for_each_run_of_a_sweep_until_retrain(finished_lab, edit_source):
     lab, stored = finished_lab, finished_lab.spec().trajectory.lineage
     edit_source("training/engine/norms.py")

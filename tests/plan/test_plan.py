@@ -63,6 +63,7 @@ def test_ranks_without_work_are_refused(new_lab):
         planned(new_lab, {"resources.devices_per_node": 4})
 
 
+@pytest.mark.slow
 def test_the_same_documents_saved_otherwise_train_to_the_same_weights(new_lab):
     clean, messy = new_lab(), new_lab({"data.sources.text.path": "TRAIN.JSONL.GZ"})
     text = "\ufeff" + (clean.folder / "train.jsonl").read_text().strip().replace("\n", "\r\n\r\n")

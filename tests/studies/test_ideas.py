@@ -173,7 +173,9 @@ def test_dpo_scores_each_pair_once_with_the_starting_model_also_after_a_resume(n
     lab.set({"runs.tuned": TUNED | {"train.steps": 2}})
     lab.run_to_results()
     held_out = int(next(row["value"] for row in lab.table("evaluations.csv", "tuned") if row["metric"] == "pairs"))
-    assert [row["documents"] for row in lab.manifest("tuned")["data"]["sources"]] == [60 - held_out, held_out]
+    trained, validated = lab.manifest("tuned")["data"]["sources"]
+    not_counted = validated["set_aside"]
+    assert (trained["documents"], validated["documents"]) == (60 - held_out - not_counted, held_out)
     assert lab.samerun("inspect", "tuned", "--step", "1") == 0
     assert re.findall(r"--- pair 1, (\w+)", capsys.readouterr().out) == ["chosen", "rejected"]
     assert f"scored {12 + held_out} new pairs" in logs(lab, "tuned")

@@ -66,6 +66,7 @@ def test_those_of_trl_work_unchanged(tmp_path):
     ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("body", "words"),
     [

@@ -85,6 +85,7 @@ def sharded_norms():
     return [[norm(gradients, mesh.get_group()).item() for gradients in sets] for norm in (order_free_norm, plain_norm)]
 
 
+@pytest.mark.slow
 def test_the_gradient_norm_is_accurate_and_can_ignore_the_sharding():
     expected = [math.sqrt(sum(tensor.double().square().sum() for tensor in tensors)) for tensors in gradient_sets()]
     (alone, _), (order_free, plain) = on_ranks(1, sharded_norms)[0], on_ranks(3, sharded_norms)[0]

@@ -47,6 +47,7 @@ def test_a_job_of_the_release_goes_on_and_a_longer_run_reaches_its_bits(release,
     assert second["first_step"] == first["last_step"] + 1
 
 
+@pytest.mark.slow
 def test_folders_that_wrote_over_one_registration_are_recovered(release, undisturbed, new_lab, tmp_path):
     first, second, store = undisturbed, new_lab({"seed": 1}), tmp_path / "lab store"
     first.store.rename(store)

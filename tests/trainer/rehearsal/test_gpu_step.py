@@ -5,6 +5,7 @@ from unittest import mock
 
 import pytest
 import torch
+from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
@@ -88,7 +89,8 @@ def test_a_step_and_a_save_of_llama_8b(tokenizer):
 ONE_BLOCK = LLAMA_8B | {"num_hidden_layers": 1}
 
 
-def test_it_fails_on_a_tensor_that_stays_on_the_host(tokenizer):
+def test_it_fails_on_a_tensor_that_stays_on_the_host(tokenizer, request):
+    request.addfinalizer(FakeTensorMode.cache_clear)  # or later tests would get what the wrong `new_zeros` has made
     zeros = torch.Tensor.new_zeros
     with (
         mock.patch.object(torch.Tensor, "new_zeros", lambda *given, **more: zeros(*given, **more).cpu()),

@@ -56,6 +56,7 @@ def test_llama_3_without_data_weights_or_a_gpu(new_lab, capsys):
     assert followed["70b"]["fits"]
 
 
+@pytest.mark.slow
 def test_what_is_stale_and_why(new_lab, capsys):
     lab = new_lab()
     assert plan(lab, capsys)["main"]["stale"][0] == "steps 1 to 12 are still to train"
