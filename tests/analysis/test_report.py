@@ -193,7 +193,9 @@ def test_the_keyboard_reads_and_zooms(page, seeds):
 @pytest.mark.slow
 def test_the_address_holds_the_view(page):
     def view():
+        """Without the tooltip, which comes a moment after a drag and belongs to the pointer."""
         return page.evaluate("""() => [
+            document.querySelectorAll(".hoverlayer").forEach(layer => layer.replaceChildren()),
             [...document.querySelectorAll(".chart")].map(c => [c.data, c.layout.xaxis.range, c.layout.yaxis.range]),
             [...document.forms].map(form => [...new FormData(form)]), document.querySelector("main").innerText]""")
 

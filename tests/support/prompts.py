@@ -17,8 +17,8 @@ def vowels(completions, number, trainer_state, **others):
     others["log_metric"]("seen", 1)
     scores = [sum(map(text.count, "aeiou")) / 8 + random.random() / 100 for text in completions]
     if trainer_state.global_step == 5 and len(completions) > 1:
-        (FOLDER / "reached").touch()
         while (FOLDER / "hold").exists():
+            (FOLDER / "reached").touch()
             time.sleep(0.1)
     if trainer_state.global_step >= 5 and any(len(text) % 2 for text in completions):
         if (FOLDER / "raise").exists():

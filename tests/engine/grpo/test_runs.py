@@ -51,9 +51,10 @@ def test_a_kill_a_stop_during_sampling_and_other_ranks_change_nothing(rewarded_l
     lab = with_prompts(new_lab(GRPO | {"resources.devices_per_node": 2, "audit.every_steps": 3}))
     lab.set({"evaluation.inline": True, "monitor.norms_every_steps": 2})
     job = held_in_step_6(lab)
-    (lab.folder / "reached").unlink()
     os.kill(job.attempts()[-1].note("processes")["pids"][1], signal.SIGKILL)
-    wait_until(lambda: len(job.attempts()) == 2 and (lab.folder / "reached").exists(), "the restart")
+    wait_until(lambda: len(job.attempts()) == 2, "the restart")
+    (lab.folder / "reached").unlink()  # only now is none of the first attempt's rewards left to make it again
+    wait_until((lab.folder / "reached").exists, "the sixth step again")
     jobs.stop([job])  # while the reward still holds the step up
     assert lab.spec().trajectory.resume_step() == 5
 
