@@ -197,10 +197,9 @@ class Graph:
             trajectory, parent = spec.ancestors[0], self.runs[origin.run].spec
             reached = self._reached(trajectory, trajectory.steps)
             if origin.load == "weights":
-                whole = {"step": trajectory.steps, "into": (into := Path(str(spec.engine.pretrained)))}
-                key = _step_key(trajectory, trajectory.steps, into.name)
-                label = f"export step {trajectory.steps} of {parent.name}"
-                reached = [self._action("export", key, label, parent, reached + needs, **whole)]
+                step, into = trajectory.steps, spec.origin_model
+                key, label = _step_key(trajectory, step, into.name), f"export step {step} of {parent.name}"
+                reached = [self._action("export", key, label, parent, reached + needs, step=step, into=into)]
             needs = needs + reached
         return list(dict.fromkeys(needs))
 

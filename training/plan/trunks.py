@@ -95,7 +95,7 @@ def _key(trajectory: Trajectory, era: str) -> EraKey:
 def lacks_origin(leg: Leg) -> bool:
     if leg.spec.takes_over:
         return not (leg.spec.resumable_origin() or leg.spec.trajectory.resume_checkpoint())
-    return not leg.run.store.holds(Path(str(leg.spec.engine.pretrained)))
+    return not leg.run.store.holds(leg.spec.origin_model)
 
 
 def part_of(spec: RunSpec, trajectory: Trajectory) -> RunSpec:

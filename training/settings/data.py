@@ -183,6 +183,10 @@ class Source(Section):
     def has_text(self) -> bool:
         return self.format not in ("megatron", "tokens")
 
+    def as_read_earlier(self) -> Self | None:
+        """With the fields of `held_out_as`, if it has that."""
+        return self.model_copy(update=self.held_out_as | {"held_out_as": None}) if self.held_out_as else None
+
     def filter_files(self) -> list[str]:
         return [file for each in self.filter if isinstance(each, str) and (file := file_of(each))]
 

@@ -115,7 +115,7 @@ def documents_of(
 ) -> Iterator[Document]:
     """Adds what it skips to `counts`."""
     is_table = extent.format in ("parquet", "arrow")
-    earlier = source.model_copy(update=source.held_out_as) if source.held_out_as else None
+    earlier = source.as_read_earlier()
     for number, record in records:
         try:
             if isinstance(record, BadRecord):

@@ -77,9 +77,8 @@ def _optional_columns(source: Source) -> list[str]:
     if source.format == "tokens":
         return ["labels", "attention_mask"]
     own = [*_steps(source.tools)[:1], "system"] if source.supervised else []
-    if not source.held_out_as:
+    if not (earlier := source.as_read_earlier()):
         return own
-    earlier = source.model_copy(update=source.held_out_as | {"held_out_as": None})
     fields = [name for field in fields_used(earlier) for name in (field, *_steps(field)[:1])]
     return [*own, *fields, *_optional_columns(earlier)]
 

@@ -3,7 +3,6 @@
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import count
-from pathlib import Path
 
 from training.fingerprint import fingerprint
 from training.plan.trunks import part_of
@@ -61,7 +60,7 @@ class Replay:
         if spec.takes_over:
             has_origin = bool(self.base or spec.resumable_origin())
         else:
-            has_origin = not spec.ancestors or is_whole(Path(str(spec.engine.pretrained)))
+            has_origin = not spec.ancestors or is_whole(spec.origin_model)
         return None if has_origin else "the step of the run that it goes on from is no longer kept"
 
     def trajectory(self, purpose: object) -> Trajectory | None:

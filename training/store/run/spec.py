@@ -96,6 +96,12 @@ class RunSpec(BaseModel, frozen=True):
         return self.claim.trajectory
 
     @property
+    def origin_model(self) -> Path:
+        """Under `from` with `load: weights`: the other run's whole model, which this one starts from."""
+        assert self.engine.pretrained
+        return Path(self.engine.pretrained)
+
+    @property
     def token_files(self) -> dict[str, Stamp]:
         """Of `read_in_place`, those that training goes on reading after its start."""
         return {path: self.read_in_place[path] for path in self.data.token_files}
