@@ -7,6 +7,7 @@ import pandas as pd
 
 from analysis import curves, study
 from analysis.chart import Chart, Line, Section, Unrest
+from analysis.ladder import Ladder
 from analysis.results import COUNTS, SPIKED, UNSEEN, Experiment, Run
 from analysis.summary import are_compared_by_bytes
 from analysis.sweeps import sweep_charts
@@ -27,8 +28,8 @@ EXPERT_CURVES = {
 SOURCE_METRICS = ("loss", "perplexity", "bits_per_byte", *COUNTS)
 
 
-def make_charts(experiment: Experiment) -> list[Chart]:
-    """Every chart of curves or of a sweep for which there is something to draw."""
+def make_charts(experiment: Experiment, ladder: Ladder | None = None) -> list[Chart]:
+    """Every chart for which there is something to draw."""
     runs = experiment.runs
     metric = "bits_per_byte" if are_compared_by_bytes(runs) else "loss"
     title = "Validation loss" if metric == "loss" else "Validation, bits per byte"
@@ -53,7 +54,7 @@ def make_charts(experiment: Experiment) -> list[Chart]:
         chart.is_share = chart.section in ("reward", "objective", "tasks") and all(
             line.curve.between(0, 1).all() for line in chart.lines
         )
-    return [chart for chart in charts if chart.lines]
+    return [chart for chart in charts if chart.lines] + (ladder.charts if ladder else [])
 
 
 def _unrest(run: Run, metric: str = "") -> Unrest:

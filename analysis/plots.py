@@ -55,19 +55,14 @@ STYLE: dict = {
 }
 
 
-def write_plots(results: Path) -> None:
-    write_plots_of(read_experiment(results), results)
-
-
-def write_plots_of(experiment: Experiment, results: Path) -> None:
+def write_plots(results: Path, experiment: Experiment | None = None) -> None:
+    """By default of the experiment in that folder."""
+    experiment = experiment or read_experiment(results)
     write_summary(experiment, results / "summary.csv")
     folder = results / "plots"
     folder.mkdir(exist_ok=True)
     figures: dict[str, list[Chart]] = {}
-    charts = make_charts(experiment)
-    if ladder := make_ladder(experiment.runs):
-        charts += ladder.charts
-    for chart in charts:
+    for chart in make_charts(experiment, make_ladder(experiment.runs)):
         figures.setdefault(chart.name if chart.section in ("reward", "loss", "training") else chart.section, []).append(
             chart
         )

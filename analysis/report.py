@@ -34,12 +34,9 @@ SCRIPTS = ("data", "view", "frame", "download", "keyboard", "curves", "results",
 PAIRED_SETTINGS, SHOWN_ROWS = 5, 24
 
 
-def write_report(results: Path) -> None:
-    write_report_of(read_experiment(results), results)
-
-
-def write_report_of(experiment: Experiment, results: Path) -> None:
-    page = render(experiment, results)
+def write_report(results: Path, experiment: Experiment | None = None) -> None:
+    """By default of the experiment in that folder."""
+    page = render(experiment or read_experiment(results), results)
     draft = results / f".report-{uuid.uuid4().hex}"
     try:
         draft.write_text(page, encoding="utf-8", errors="replace")
@@ -50,9 +47,8 @@ def write_report_of(experiment: Experiment, results: Path) -> None:
 
 def render(experiment: Experiment, results: Path) -> str:
     runs = experiment.runs
-    charts = make_charts(experiment)
-    if ladder := make_ladder(runs):
-        charts += ladder.charts
+    ladder = make_ladder(runs)
+    charts = make_charts(experiment, ladder)
     figures = {run.name: summary.figures(run) for run in runs}
     allocations = summary.distinct_allocations(runs)
     conclusion = conclude(experiment, ladder.fit if ladder else None) if len(runs) > 1 else None

@@ -84,18 +84,21 @@ def load_stage(tokenizer: Path) -> None:
     from training.launch.stages.tokenize import load_tokenizer
 
     gc.set_threshold(100_000)  # as in a job
-    load_tokenizer(tokenizer, tokenizer.with_name("loaded"), {})
+    (loaded := tokenizer.with_name("loaded")).mkdir(exist_ok=True)
+    load_tokenizer(tokenizer, loaded)
 
 
 def tokenize_stage(corpus: Path, tokenizer: Path, store: Path, messages: str | None = None) -> list[str]:
-    from training.data.tokenizing.tokenize import tokenize_pieces
+    from training.launch.stages import tokenize
+    from training.store.hashes import stamp
 
     gc.set_threshold(100_000)  # as in a job
     source = Source(path=str(corpus), messages=messages)
     file = DataFile(path=str(corpus), size=corpus.stat().st_size, sha256="0" * 64)
     pieces = cut(source, [file], Data.model_fields["piece_bytes"].default)
     entries = [store / str(number) for number in range(len(pieces))]
-    tokenize_pieces(zip(pieces, [source] * len(pieces), entries, strict=True), tokenizer, tokenizer.with_name("loaded"))
+    jobs, stamps = list(zip(pieces, entries, strict=True)), {str(corpus): stamp(corpus)}
+    tokenize.run(source, tokenizer, tokenizer.with_name("loaded"), jobs, stamps, {}, {})
     return list(map(str, entries))
 
 
@@ -208,7 +211,9 @@ def late_batch(tokens: SourceTokens, options: dict[str, Any]) -> tuple[float, fl
     wall, cpu = time.perf_counter(), time.process_time()
     settings = Data(sequence_length=2048, sources={"web": Source(path="web")}, **options)
     spec = DataSpec(settings=settings, sources={"web": tokens}, tokenizer="", seed=1, global_batch_size=256)
-    TrainingBatches(spec).micro_batch(700_000 - 1, 0, 256)
+    TrainingBatches(spec).micro_batch(
+        range((last := 700_000 * spec.global_batch_size) - spec.global_batch_size, last), 0, 256
+    )
     return time.perf_counter() - wall, time.process_time() - cpu
 
 

@@ -15,7 +15,6 @@ from training.plan.plan import Planner
 from training.results.files import result_tables
 from training.results.manifest import FORMAT, build_manifest
 from training.settings.experiment import load_experiment, site_defaults
-from training.store.entries import is_whole
 from training.store.files import write_json, write_text
 from training.store.run.inventory import Inventory, kept_steps
 
@@ -109,14 +108,9 @@ class Study(Results):
         from training.engine.loop.feed import Feed
 
         spec = self._stored(run).spec
-        trajectory = spec.trajectory
-        step = trajectory.start + 1 if step is None else step
-        if not trajectory.start < step <= trajectory.steps:
-            raise UserError(f"run {spec.name} has steps {trajectory.start + 1} to {trajectory.steps}, not {step}")
-        if not all(map(is_whole, spec.data.entries())):
-            raise UserError(f"the data of run {spec.name} is not tokenized yet; run `samerun prepare`")
+        spec.require_tokens()
         with chdir(self._home):
-            return Feed(spec).read(int(step)).micro_batches[0]
+            return Feed(spec).read(spec.step_or_first(step)).micro_batches[0]
 
     def _stored(self, run: str | None) -> Inventory:
         if run is None and len(self._specs) == 1:

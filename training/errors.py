@@ -2,7 +2,7 @@
 
 import sys
 import traceback
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
 
@@ -60,3 +60,8 @@ def naming_run(run: str) -> Iterator[None]:
         yield
     except UserError as error:
         raise UserError(f"run {run}: {error}") from None
+
+
+def listed(items: Iterable[object], most: int = 6, between: str = ", ") -> str:
+    words = list(dict.fromkeys(map(str, items)))
+    return between.join(words[:most]) + f" and {len(words) - most} more" * (len(words) > most)

@@ -7,7 +7,7 @@ from contextlib import suppress
 from email.utils import parsedate_to_datetime
 from typing import TypeVar
 
-from training.errors import notify
+from training.errors import UserError, notify
 
 # With these the pauses add up to more than the five minutes over which the Hub counts requests.
 RETRIES, FIRST_PAUSE_SECONDS, LONGEST_PAUSE_SECONDS = 10, 2, 60
@@ -40,17 +40,26 @@ def pause_after(error: Exception, failures: int) -> float:
     return min(FIRST_PAUSE_SECONDS * 2 ** (failures - 1), LONGEST_PAUSE_SECONDS)
 
 
-def patiently(ask: Callable[[], Result]) -> Result:
-    """Without any answer it gives up at once: that is mostly a mistyped folder, on a machine without a network."""
-    for failures in range(1, RETRIES + 1):
+def patiently(ask: Callable[[], Result], retries: int = RETRIES, *, even_if_silent: bool = False) -> Result:
+    """No answer at all mostly means a mistyped folder, on a machine without a network."""
+    for failures in range(1, retries + 1):
         try:
             return ask()
         except Exception as error:
-            if (
-                not is_temporary(status := status_of(error))
-                or (pause := pause_after(error, failures)) > LONGEST_WAIT_SECONDS
-            ):
+            may_pass = is_temporary(status) if (status := status_of(error)) else even_if_silent
+            if not may_pass or (pause := pause_after(error, failures)) > LONGEST_WAIT_SECONDS:
                 raise
-        notify(f"the Hub has answered {status}; asking again in {pause:.0f} s")
+        notify(f"the Hub has {f'answered {status}' if status else 'not answered'}; asking again in {pause:.0f} s")
         time.sleep(pause)
     return ask()
+
+
+def without_token(error: Exception) -> str:
+    """On one line. An error may quote the request, with the user's token in it."""
+    from huggingface_hub import get_token
+
+    return " ".join(str(error).replace(get_token() or "\0", "***").split()) or type(error).__name__
+
+
+def not_on_the_hub(setting: str, name: str, error: Exception) -> UserError:
+    return UserError(f"{setting}: {name} is no folder here and cannot be fetched from the Hub: {without_token(error)}")

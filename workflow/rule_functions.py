@@ -14,10 +14,14 @@ from training.launch.side_jobs import IDLE_BYTES
 from training.launch.slurm.sbatch import RESOURCE_NAMES, flags
 from training.plan.actions import ALL
 
-Inputs = Callable[[Any], list[str]]
 # As an input, it makes Snakemake take the output for a plain file, which not even --forceall deletes.
 NO_SUCH_FILE = "results/(not made by this experiment)"
 FIGURES = {"plots": "summary.csv", "report": "report.html"}
+
+
+def _input_function(method: Callable[..., list[str]]) -> Callable[..., Any]:
+    """A rule gives the method's other arguments, and Snakemake later gives the wildcards."""
+    return lambda self, *given, **named: _for_snakemake(lambda wildcards: method(self, wildcards, *given, **named))
 
 
 class RuleFunctions:
@@ -26,64 +30,47 @@ class RuleFunctions:
         # Rules are made before Snakemake says what its targets are.
         self.typed_run_folders = [word for word, target in run_targets(sys.argv[1:]).items() if not target.file]
 
-    @property
-    def goals(self) -> Inputs:
-        @_for_snakemake
-        def inputs(wildcards: Any) -> list[str]:
-            graph, results = self._call.graph, self._call.planner.experiment.results
-            others = [action for action in graph.plan.goals if action.stage not in FIGURES]
-            return [*(str(results / file) for file in FIGURES.values()), *graph.receipts(others)]
+    @_input_function
+    def goals(self, wildcards: Any) -> list[str]:
+        graph, results = self._call.graph, self._call.planner.experiment.results
+        others = [action for action in graph.plan.goals if action.stage not in FIGURES]
+        return [*(str(results / file) for file in FIGURES.values()), *graph.receipts(others)]
 
-        return inputs
-
-    def inputs(self, stage: str, after: Collection[str] = ()) -> Inputs:
+    @_input_function
+    def inputs(self, wildcards: Any, stage: str, after: Collection[str] = ()) -> list[str]:
         """The receipts of the jobs that a job waits for. `after` names their stages."""
+        action = self._call.action(stage, wildcards.job)
+        return self._call.graph.inputs(action, after) if action else [NO_SUCH_FILE]
 
-        @_for_snakemake
-        def inputs(wildcards: Any) -> list[str]:
-            action = self._call.action(stage, wildcards.job)
-            return self._call.graph.inputs(action, after) if action else [NO_SUCH_FILE]
+    @_input_function
+    def figure_inputs(self, wildcards: Any, stage: str) -> list[str]:
+        graph, experiment = self._call.graph, self._call.planner.experiment
+        if wildcards.experiment != experiment.name:
+            return [NO_SUCH_FILE]
+        self._call.wants_report = True
+        return graph.inputs(graph.actions[f"{stage}/{ALL}"], ["publish"], [experiment.results / FIGURES[stage]])
 
-        return inputs
+    @_input_function
+    def run_inputs(self, wildcards: Any, stage: str) -> list[str]:
+        target, experiment = RunTarget(wildcards.experiment, wildcards.run), self._call.planner.experiment
+        output = Path(target.folder, wildcards.get("table", "model"))
+        if target.experiment != experiment.name and (output.exists() or "/" in target.experiment):
+            return [NO_SUCH_FILE]
+        target.require_in(experiment)
+        graph = self._call.graph
+        if not (publication := graph.plan.publication):
+            return graph.inputs(graph.add_unknown(stage, target.run), ["evaluate", "export"], [output])
+        has_run = publication.has_run(target.run)
+        is_stale = not (publication.has_model(target.run) if stage == "publish_model" else has_run)
+        action = graph.add(publication.of_run(target.run, stage), is_stale=is_stale)
+        action.needs = [] if has_run else [graph.add(publication.of_run(target.run, "publish_run"), is_stale=True)]
+        return graph.inputs(action, ["evaluate", "export", "publish_run"], [output])
 
-    def figure_inputs(self, stage: str) -> Inputs:
-        @_for_snakemake
-        def inputs(wildcards: Any) -> list[str]:
-            graph, experiment = self._call.graph, self._call.planner.experiment
-            if wildcards.experiment != experiment.name:
-                return [NO_SUCH_FILE]
-            self._call.wants_report = True
-            return graph.inputs(graph.actions[f"{stage}/{ALL}"], ["publish"], [experiment.results / FIGURES[stage]])
-
-        return inputs
-
-    def run_inputs(self, stage: str) -> Inputs:
-        @_for_snakemake
-        def inputs(wildcards: Any) -> list[str]:
-            target, experiment = RunTarget(wildcards.experiment, wildcards.run), self._call.planner.experiment
-            output = Path(target.folder, wildcards.get("table", "model"))
-            if target.experiment != experiment.name and (output.exists() or "/" in target.experiment):
-                return [NO_SUCH_FILE]
-            target.require_in(experiment)
-            graph = self._call.graph
-            if not (publication := graph.plan.publication):
-                return graph.inputs(graph.add_unknown(stage, target.run), ["evaluate", "export"], [output])
-            has_run = publication.has_run(target.run)
-            is_stale = not (publication.has_model(target.run) if stage == "publish_model" else has_run)
-            action = graph.add(publication.of_run(target.run, stage), is_stale=is_stale)
-            action.needs = [] if has_run else [graph.add(publication.of_run(target.run, "publish_run"), is_stale=True)]
-            return graph.inputs(action, ["evaluate", "export", "publish_run"], [output])
-
-        return inputs
-
-    def run_folder(self, word: str) -> Inputs:
-        @_for_snakemake
-        def inputs(wildcards: Any) -> list[str]:
-            [target], graph = run_targets([word]).values(), self._call.graph
-            due = graph.plan.goals if self._call.only or not graph.plan.is_final else []
-            return [f"{target.folder}/manifest.json", *graph.receipts(due)]
-
-        return inputs
+    @_input_function
+    def run_folder(self, wildcards: Any, word: str) -> list[str]:
+        [target], graph = run_targets([word]).values(), self._call.graph
+        due = graph.plan.goals if self._call.only or not graph.plan.is_final else []
+        return [f"{target.folder}/manifest.json", *graph.receipts(due)]
 
     @property
     def environment(self) -> Callable[[Any], str] | None:

@@ -6,7 +6,6 @@ edited. So only the main process plans, and such a job imports nothing that coul
 
 import os
 import sys
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -18,13 +17,10 @@ class InsideAJob:
 
     typed_run_folders = ()
 
-    def goals(self, wildcards: Any) -> list[str]:
+    def inputs(self, *_: Any, **__: Any) -> list[str]:
         return []
 
-    def inputs(self, stage: str, after: Any = ()) -> Callable[[Any], list[str]]:
-        return self.goals
-
-    figure_inputs = run_inputs = inputs
+    goals = figure_inputs = run_inputs = inputs
 
     def environment(self, wildcards: Any) -> str | None:
         return os.getenv("SAMERUN_CONDA")

@@ -10,7 +10,7 @@ import pandas as pd
 import pytest
 import yaml
 
-from analysis.report import write_report_of
+from analysis.report import write_report
 from analysis.results import read_together
 from analysis.study import PALETTE
 from analysis.text import compact
@@ -76,7 +76,7 @@ def test_runs_of_two_lengths_are_compared_at_equal_tokens(tmp_path, spare_page, 
         folder = write_run(tmp_path / name, "main", steps=max(losses))
         write_evaluations(folder, [(step, "web", "loss", loss) for step, loss in losses.items()])
         write_experiment(tmp_path / name, ["main"])
-    write_report_of(read_together({name: tmp_path / name for name in "AB"}), tmp_path)
+    write_report(tmp_path, read_together({name: tmp_path / name for name in "AB"}))
     spare_page.goto((tmp_path / "report.html").as_uri())
     text = spare_page.inner_text("#conclusion")
     assert "B/main 200 steps (819 k tokens), A/main 100 steps (410 k tokens)" in text

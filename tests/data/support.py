@@ -7,13 +7,15 @@ from itertools import accumulate
 
 import numpy as np
 
+from training.data.batches.batches import TrainingBatches
 from training.data.batches.corpus import Corpus
 from training.data.reading.files import DataFile, source_files
 from training.data.reading.pieces import cut
-from training.data.tokenizing.tokenize import tokenize_pieces
 from training.fingerprint import file_digest, fingerprint
+from training.launch.stages import tokenize
 from training.settings.data import Data
 from training.settings.resolved import DataSpec, SourceTokens
+from training.store.hashes import stamp
 
 WORDS = ["the", "cat", "sat", "on", "a", "mat", "café", "naïve", "中文", "1984", "it's", "dog,", '"quoted"', "end."]
 
@@ -49,12 +51,13 @@ def data_files(source, root, name="a"):
 
 def build(root, tokenizer, seed=1, batch_size=4, **settings):
     data = Data(**settings)
-    sources, jobs = {}, []
+    sources = {}
     for name, source in data.sources.items():
         files = data_files(source, root, name)
         pieces = cut(source, files, data.piece_bytes)
         entries = [root / ".store" / fingerprint(each.identity(), source.reading(), str(tokenizer)) for each in pieces]
-        jobs += [(piece, source, entry) for piece, entry in zip(pieces, entries, strict=True)]
+        if jobs := list(zip(pieces, entries, strict=True)):
+            tokenize.run(source, tokenizer, tokenizer, jobs, {file.path: stamp(file.path) for file in files}, {}, {})
         prefixes = [file.path.removesuffix(".idx") for file in files if file.path.endswith(".idx")]
         flat = {
             str(entry): each.paths()[0] for each, entry in zip(pieces, entries, strict=True) if each.is_read_in_place
@@ -63,7 +66,6 @@ def build(root, tokenizer, seed=1, batch_size=4, **settings):
         sources[name] = SourceTokens(
             entries=list(map(str, entries)), megatron=prefixes, supervised=supervised, in_place=flat
         )
-    tokenize_pieces(jobs, tokenizer)
     return DataSpec(settings=data, sources=sources, tokenizer=str(tokenizer), seed=seed, global_batch_size=batch_size)
 
 
@@ -79,3 +81,23 @@ def tokenized(root, tokenizer, piece_bytes=10**8, **source):
 def expected_ids(reference, texts):
     encoded = reference(list(texts), add_special_tokens=False, split_special_tokens=True)["input_ids"]
     return [[*ids, reference.eos_token_id] for ids in encoded]
+
+
+class NumberedBatches(TrainingBatches):
+    """Takes a batch by its number from 0, as in a run whose batches all have one size."""
+
+    def micro_batch(self, number, first_row, rows):
+        return super().micro_batch(self._rows_of(number), first_row, rows)
+
+    def counts(self, number):
+        return super().counts(self._rows_of(number))
+
+    def positions(self, number):
+        return super().positions(self._rows_of(number))
+
+    @property
+    def batches_per_epoch(self):
+        return max(sum(map(len, self.samples.values())) // self.size, 1)
+
+    def _rows_of(self, number):
+        return range(number * self.size * self.repeats, (number + 1) * self.size * self.repeats)

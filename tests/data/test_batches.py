@@ -6,9 +6,8 @@ import numpy as np
 import pytest
 from xxhash import xxh3_64_intdigest
 
-from tests.data.support import build, documents, expected_ids, prose, write_jsonl, write_megatron
+from tests.data.support import NumberedBatches, build, documents, expected_ids, prose, write_jsonl, write_megatron
 from training.data.batches import megatron
-from training.data.batches.batches import TrainingBatches
 from training.data.batches.corpus import Corpus
 from training.data.batches.mixture import Mixture
 from training.data.batches.order import permute
@@ -70,7 +69,7 @@ def test_mixture_equals_a_running_tally_at_any_start(seed):
 
 def test_each_epoch_is_every_window_once_in_a_new_order(make, reference):
     expected = windows(list(chain(*expected_ids(reference, TEXTS))))
-    batches, size = TrainingBatches(make(piece_bytes=2000)), len(expected)
+    batches, size = NumberedBatches(make(piece_bytes=2000)), len(expected)
     rows = run(batches, size // 2 + 1)
     assert sorted(rows[:size]) == sorted(rows[size : 2 * size]) == sorted(expected)
     assert expected != rows[:size] != rows[size : 2 * size]
@@ -80,10 +79,10 @@ def test_each_epoch_is_every_window_once_in_a_new_order(make, reference):
 
 
 def test_order_depends_on_the_seed_alone(make):
-    rows = run(TrainingBatches(make()), 12)
-    assert run(TrainingBatches(make(piece_bytes=999, mixture=["a"], validation=["a"])), 12) == rows
-    assert run(TrainingBatches(make(batch_size=6)), 8) == rows
-    assert run(TrainingBatches(make(seed=2)), 12) != rows
+    rows = run(NumberedBatches(make()), 12)
+    assert run(NumberedBatches(make(piece_bytes=999, mixture=["a"], validation=["a"])), 12) == rows
+    assert run(NumberedBatches(make(batch_size=6)), 8) == rows
+    assert run(NumberedBatches(make(seed=2)), 12) != rows
 
 
 def test_a_later_stage_goes_on_where_each_source_stopped(tmp_path, tokenizer):
@@ -91,7 +90,7 @@ def test_a_later_stage_goes_on_where_each_source_stopped(tmp_path, tokenizer):
     write_megatron(tmp_path / "high", [[range(1000, 2000)]])
 
     def batches(mixture, start=None):
-        return TrainingBatches(build(tmp_path, tokenizer, sequence_length=4, mixture=mixture), start)
+        return NumberedBatches(build(tmp_path, tokenizer, sequence_length=4, mixture=mixture), start)
 
     first = batches("3 low 1 high")
     assert first.positions(5) == {"low": 15, "high": 5}
@@ -109,7 +108,7 @@ def test_holdout_goes_by_hash(make, reference, holdout, piece_bytes):
     held, kept = ([text for text in texts if (text in held) == side] for side in (True, False))
     spec = make(texts, holdout=holdout, piece_bytes=piece_bytes * 4, batch_size=1)
     expected = windows(list(chain(*expected_ids(reference, kept))))
-    assert sorted(run(TrainingBatches(spec), len(expected))) == sorted(expected)
+    assert sorted(run(NumberedBatches(spec), len(expected))) == sorted(expected)
     [validation] = evaluation_sets(spec, "validation", None).values()
     assert documents(validation.corpus) == expected_ids(reference, held)
     assert rows_of(validation.micro_batch(0, 10**6)) == windows(list(chain(*expected_ids(reference, held))))
@@ -127,7 +126,7 @@ def test_evaluation_takes_the_first_samples(make, reference):
 
 def test_positions_restart_after_each_eos(make, reference):
     spec = make(prose(200, longest=4), isolate_documents=True, holdout=0.3, piece_bytes=900, batch_size=32)
-    batch = TrainingBatches(spec).micro_batch(1, 0, 32)
+    batch = NumberedBatches(spec).micro_batch(1, 0, 32)
     for inputs, positions in zip(batch.input_ids, batch.position_ids, strict=True):
         expected = [0]
         for token in inputs[:-1]:
@@ -138,7 +137,7 @@ def test_positions_restart_after_each_eos(make, reference):
 def test_padding_groups_similar_lengths_and_cuts_long_documents(make, reference):
     texts = prose(203, longest=60)
     expected = [ids[:65] for ids in expected_ids(reference, texts)]
-    batches = TrainingBatches(make(texts, batching="padding", sequence_length=64))
+    batches = NumberedBatches(make(texts, batching="padding", sequence_length=64))
     rows = run(batches, 102)
     assert sorted(rows[:200] + [row for row in expected if row not in rows[:200]]) == sorted(expected)
     assert set(Counter(map(tuple, rows)).values()) == {2, 3}
@@ -153,7 +152,7 @@ def test_counts_equal_the_targets_however_the_batch_is_split(tmp_path, tokenizer
     records = [{"q": q, "a": a} for q, a in zip(prose(30), prose(30, seed=1), strict=True)]
     qa = {"path": write_jsonl(tmp_path / "qa.jsonl", records), "prompt": "{q}", "completion": " {a}"}
     sources = {"qa": qa, "web": {"path": write_jsonl(tmp_path / "web.jsonl", TEXTS)}}
-    batches = TrainingBatches(build(tmp_path, tokenizer, sources=sources, batching=batching, sequence_length=48))
+    batches = NumberedBatches(build(tmp_path, tokenizer, sources=sources, batching=batching, sequence_length=48))
     for number in range(20):
         whole = batches.micro_batch(number, 0, 4).targets
         parts = np.concatenate([batches.micro_batch(number, row, 1).targets[0] for row in range(4)])
@@ -167,7 +166,7 @@ def test_megatron_documents_of_several_sequences(tmp_path, tokenizer, monkeypatc
     write_megatron(tmp_path / "m", [[[1, 2], [3]], [[4, 5]], [], [[6], [7, 8]], [[9, 10, 11, 12, 13]]], dtype, code)
     spec = build(tmp_path, tokenizer, mixture="m", holdout=0.2, sequence_length=7, isolate_documents=True)
     assert documents(Corpus(spec.sources["m"])) == [[1, 2, 3], [4, 5], [], [6, 7, 8], [9, 10, 11, 12, 13]]
-    batch = TrainingBatches(spec).micro_batch(0, 0, 1)
+    batch = NumberedBatches(spec).micro_batch(0, 0, 1)
     assert (rows_of(batch), batch.position_ids.tolist()) == ([[1, 2, 3, 4, 5, 6, 7, 8]], [[0, 1, 2, 0, 1, 0, 1]])
     [validation] = evaluation_sets(spec, "validation", None).values()
     assert (documents(validation.corpus), validation.bytes_per_token) == ([[9, 10, 11, 12, 13]], None)

@@ -4,8 +4,7 @@ import numpy as np
 import pytest
 
 from benchmarks.data import write_sparse_megatron
-from tests.data.support import build, expected_ids, prose, write_jsonl, write_megatron
-from training.data.batches.batches import TrainingBatches
+from tests.data.support import NumberedBatches, build, expected_ids, prose, write_jsonl, write_megatron
 from training.errors import UserError
 from training.trainer.preflight.data import DataCheck
 
@@ -31,7 +30,7 @@ def test_report(tmp_path, tokenizer, reference):
         "documents": 40,
         "tokens": sum(lengths),
         "share": 1,
-        "tokens_taken": sum(TrainingBatches(spec).counts(batch)[1] for batch in range(20)),
+        "tokens_taken": sum(NumberedBatches(spec).counts(batch)[1] for batch in range(20)),
         "epochs": 2,
         "empty_documents": 1,
         "bad_records": 1,
@@ -67,7 +66,7 @@ def test_a_corpus_of_400_billion_tokens_is_never_read_whole(tmp_path, tokenizer,
     spec = build(tmp_path, tokenizer, mixture="m", sequence_length=2048, batch_size=256)
     write_sparse_megatron(tmp_path / "m", 400, 10**9)
     assert check(spec)["sources"][0]["tokens"] == 400 * 10**9
-    assert np.shape(TrainingBatches(spec).micro_batch(699_999, 16, 16).input_ids) == (16, 2048)
+    assert np.shape(NumberedBatches(spec).micro_batch(699_999, 16, 16).input_ids) == (16, 2048)
 
 
 @pytest.mark.parametrize(

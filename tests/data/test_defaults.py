@@ -3,8 +3,7 @@
 import numpy as np
 import pytest
 
-from tests.data.support import build, documents, expected_ids, prose, tokenized, write_jsonl
-from training.data.batches.batches import TrainingBatches
+from tests.data.support import NumberedBatches, build, documents, expected_ids, prose, tokenized, write_jsonl
 from training.data.batches.corpus import Corpus
 from training.data.batches.samples import NO_LOSS
 from training.errors import UserError
@@ -21,7 +20,7 @@ def test_examples_stay_whole_and_apart_while_text_beside_them_is_packed(tmp_path
     write_jsonl(tmp_path / "chat.jsonl", [chat(text) for text in prose(40, longest=5)])
     text = {"path": write_jsonl(tmp_path / "text.jsonl", prose(9, longest=200))}
     spec = build(tmp_path, tokenizer, sources={"chat": CHAT, "text": text}, sequence_length=96, batch_size=1)
-    batches, whole = TrainingBatches(spec), documents(Corpus(spec.sources["chat"]))
+    batches, whole = NumberedBatches(spec), documents(Corpus(spec.sources["chat"]))
     assert len(batches.samples["text"]) == (Corpus(spec.sources["text"]).tokens - 1) // 96
     found = []
     for number in range(batches.batches_per_epoch):

@@ -7,10 +7,9 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from tests.data.support import build, prose, write_jsonl
+from tests.data.support import NumberedBatches, build, prose, write_jsonl
 from tests.engine import tiny
 from tests.ranks import on_ranks
-from training.data.batches.batches import TrainingBatches
 from training.data.batches.references import References
 from training.errors import UserError
 from training.evaluation.scores.sets import evaluation_sets
@@ -49,7 +48,7 @@ def first_steps(start, moved, data, folder):
     """One step from the starting model itself, and one from a model that has moved away from it."""
     outcomes = {}
     for kind, spec in data.items():
-        batches, references = TrainingBatches(spec), References(folder / f"{kind}-references")
+        batches, references = NumberedBatches(spec), References(folder / f"{kind}-references")
         engines = [tiny.start(each) for each in (start, moved)]
         for pair in (batches.micro_batch(0, row, 1) for row in range(4)):
             references.add(pair, engines[0].row_log_probs(pair))
@@ -105,7 +104,7 @@ def test_a_prompt_may_stand_apart_within_each_answer_or_both(tmp_path, tokenizer
 def test_a_holdout_and_skipped_records_keep_both_answers_of_a_pair_together(tmp_path, tokenizer, reference):
     records = [{"prompt": f"{n}:", "chosen": f" good {n}", "rejected": f" bad {n}" * (n != 7)} for n in range(41)]
     spec = pairs_in(tmp_path, tokenizer, records, holdout=0.3, batch_size=1)
-    training, held = TrainingBatches(spec), evaluation_sets(spec, "validation", None)["pairs"]
+    training, held = NumberedBatches(spec), evaluation_sets(spec, "validation", None)["pairs"]
     pairs = [training.micro_batch(n, 0, 1) for n in range(training.batches_per_epoch)]
     pairs += [held.micro_batch(n, 1) for n in range(len(held))]
     answers = [[reference.decode(row[row >= 0][:-1]) for row in pair.targets] for pair in pairs]

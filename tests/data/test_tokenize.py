@@ -166,7 +166,8 @@ def test_files_follow_megatrons_layout(tmp_path, tokenizer, reference):
 
 def test_a_job_learns_the_pipeline_without_importing_transformers(tmp_path, tokenizer):
     shutil.copytree(tokenizer, tmp_path / "plain", ignore=shutil.ignore_patterns(PIPELINE_FILE))
-    load_tokenizer(tmp_path / "plain", tmp_path / "loaded", {})
+    (tmp_path / "loaded").mkdir()
+    load_tokenizer(tmp_path / "plain", tmp_path / "loaded")
     code = (
         "import sys, pathlib; from training.data.tokenizing.tokenize import PieceTokenizer;"
         "print(PieceTokenizer(*map(pathlib.Path, sys.argv[1:])).pipeline.model_dump_json());"

@@ -3,9 +3,8 @@
 import numpy as np
 import pytest
 
-from tests.data.support import build, documents, prose, write_jsonl
+from tests.data.support import NumberedBatches, build, documents, prose, write_jsonl
 from training.data.batches import whole
-from training.data.batches.batches import TrainingBatches
 from training.data.batches.corpus import Corpus
 from training.data.batches.samples import NO_LOSS
 from training.evaluation.scores.sets import evaluation_sets
@@ -38,7 +37,7 @@ def test_each_example_comes_once_whole_and_with_the_targets_of_padding(tmp_path,
             sequence_length=LENGTH,
             **settings,
         )
-        batches = TrainingBatches(spec)
+        batches = NumberedBatches(spec)
         rows = [batches.micro_batch(number, 0, 1) for number in range(batches.batches_per_epoch)]
         seen[batching] = sorted(example for row in rows for example in examples_in(row) if example[0])
         ratios[batching] = evaluation_sets(spec, "validation", None)["a"].bytes_per_token
@@ -46,7 +45,7 @@ def test_each_example_comes_once_whole_and_with_the_targets_of_padding(tmp_path,
             inputs = sum(row.input_ids.size for row in rows)
             assert inputs > 0.95 * LENGTH * len(rows) and max(row.input_ids.size for row in rows) <= LENGTH
             assert batches.counts(3) == ((rows[3].targets != NO_LOSS).sum(), rows[3].input_ids.size)
-            assert np.array_equal(TrainingBatches(spec).micro_batch(17, 0, 1).targets, rows[17].targets)
+            assert np.array_equal(NumberedBatches(spec).micro_batch(17, 0, 1).targets, rows[17].targets)
             report = DataCheck(spec, None).report(embedding_rows=320, samples=batches.batches_per_epoch * batches.size)
             assert report["sources"][0]["tokens_taken"] == inputs
             assert ("⟦" in report["examples"]["a"]) == bool(source)

@@ -7,8 +7,8 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
+from tests.data.support import NumberedBatches
 from tests.support.lab import sentences
-from training.data.batches.batches import TrainingBatches
 from training.trainer.tracking.outbox import Outbox
 from training.trainer.tracking.rows import Onlooker
 
@@ -41,7 +41,7 @@ def test_experts_are_watched_without_a_change_of_bits_on_whole_documents(new_lab
     assert watched.outcome() == lab.outcome() and not (lab.results / "runs/main/experts.csv").exists()
 
     _, fourth = watched.table("experts.csv", "longer")  # measured before the update, so on the weights of step 3
-    batch = TrainingBatches(lab.spec().data).micro_batch(3, 0, 2)
+    batch = NumberedBatches(lab.spec().data).micro_batch(3, 0, 2)
     model = AutoModelForCausalLM.from_pretrained(lab.results / "runs/main/model")
     inputs = {"input_ids": torch.tensor(batch.input_ids), "position_ids": torch.tensor(batch.position_ids)}
     output = model(**inputs, output_router_logits=True, use_cache=False)

@@ -6,6 +6,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from training.cli.common import read_experiment
+from training.errors import listed
 from training.results.restore import restore
 from training.results.shortfalls import shortfalls
 from training.store.damage import find_damage
@@ -36,9 +37,8 @@ def main(arguments: Namespace) -> None:
     left = {found.place for found in find_damage(store, deep=False)} if damage else set()
     for place, files, way_on in damage:
         is_healed = place not in left and not any(file.startswith(("weights/", "optimizer/")) for file in files)
-        listed = ", ".join(files[:3]) + (f" and {len(files) - 3} more" if len(files) > 3 else "")
         if not is_healed:
-            lines.append(f"{store.name_of(place)}: {listed} missing or damaged. {way_on}")
+            lines.append(f"{store.name_of(place)}: {listed(files, 3)} missing or damaged. {way_on}")
     if lines:
         print(*lines, sep="\n")
         print("Snakemake repairs what an experiment needs. `samerun gc` removes what none does.")

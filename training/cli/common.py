@@ -38,6 +38,12 @@ def chosen_specs(planner: Planner, names: list[str]) -> list[RunSpec]:
     return specs
 
 
+def chosen_spec(planner: Planner, name: str | None) -> RunSpec:
+    if not name and len(planner.experiment.runs) > 1:
+        raise UserError(f"name the run; there are {', '.join(planner.experiment.runs)}")
+    return chosen_specs(planner, [name] if name else [])[0]
+
+
 def print_table(rows: list[list[str]]) -> None:
     print(*aligned(rows), sep="\n")
 

@@ -11,7 +11,7 @@ from typing import Any
 from analysis.paired import Difference, paired_differences, read_items
 from analysis.results import Unreadable
 from training.cli.common import print_table, read_experiment
-from training.errors import UserError
+from training.errors import UserError, listed
 from training.results.diff import Parting, PublishedRun, differing_inputs, differing_origins, edited_files, find_parting
 from training.settings.experiment import DEFAULT_FILE, RESULTS, load_experiment
 
@@ -120,8 +120,8 @@ def _find(word: str, arguments: Namespace) -> Path:
     if len(found) == 1:
         return found[0]
     if found:
-        raise UserError(f"{word} fits several runs; name one of {_listing(found)}")
-    known = f"there are {_listing(published)}" if published else "none has"
+        raise UserError(f"{word} fits several runs; name one of {listed(map(_short_name, found), 12, ' ')}")
+    known = f"there are {listed(map(_short_name, published), 12, ' ')}" if published else "none has"
     raise UserError(f"no run {word} has results; {known}. For runs in progress, `samerun report` writes them")
 
 
@@ -131,11 +131,6 @@ def _runs_in(*experiments: Path) -> list[Path]:
 
 def _short_name(run: Path) -> str:
     return f"{run.parents[1].name}/{run.name}" if run.parents[2] == RESULTS else str(run)
-
-
-def _listing(runs: list[Path], shown: int = 12) -> str:
-    more = f" and {len(runs) - shown} more" if len(runs) > shown else ""
-    return " ".join(map(_short_name, runs[:shown])) + more
 
 
 def _texts(one: Any, other: Any) -> list[str]:

@@ -4,7 +4,7 @@ import sys
 from argparse import Namespace
 from pathlib import Path
 
-from training.cli.common import chosen_names, chosen_specs, open_planner
+from training.cli.common import chosen_spec, open_planner
 from training.errors import UserError
 from training.plan.any_step import checkpoint_at
 from training.plan.replays.replay import Replay
@@ -15,10 +15,7 @@ from training.store.run.inventory import Inventory
 
 def main(arguments: Namespace) -> None:
     planner = open_planner(arguments, arguments.profile)
-    names = chosen_names(planner, [arguments.run] if arguments.run else [])
-    if len(names) > 1:
-        raise UserError(f"name the run to export; there are {', '.join(names)}")
-    [spec] = chosen_specs(planner, names)
+    spec = chosen_spec(planner, arguments.run)
     settings = spec.settings
     averaged = settings.export.ema if arguments.ema is None else arguments.ema
     merge = settings.export.merge_adapter if arguments.merge_adapter is None else arguments.merge_adapter

@@ -10,7 +10,7 @@ import pandas as pd
 from analysis.scaling import CannotFit, Fit, fit_law, points_of
 from analysis.scaling.table import read_points
 from training.cli.common import print_table, published_runs, read_experiment
-from training.errors import UserError, notify
+from training.errors import UserError, listed, notify
 
 BUDGET_RANGE = (1e6, 1e40)
 
@@ -39,8 +39,7 @@ def _points(arguments: Namespace) -> pd.DataFrame:
     if arguments.table:
         points, left_out = read_points(arguments.table)
         if left_out:
-            lines = ", ".join(map(str, left_out[:10])) + ", ..." * (len(left_out) > 10)
-            notify(f"warning: {arguments.table}: the lines without a loss are left out: {lines}")
+            notify(f"warning: {arguments.table}: the lines without a loss are left out: {listed(left_out, 10)}")
         return points
     runs = published_runs(folder := read_experiment(arguments).results)
     if unfinished := sum(run.state != "finished" for run in runs):

@@ -30,8 +30,7 @@ from training.trainer.rollback import account
 def main(arguments: Namespace) -> None:
     planner = open_planner(arguments)
     for spec in chosen_specs(planner, arguments.runs):
-        if not all(map(planner.store.holds, spec.data.entries())):
-            raise UserError(f"the data of run {spec.name} is not tokenized yet; run `samerun prepare`")
+        spec.require_tokens()
         if arguments.removed:
             _show_removed(spec)
         elif arguments.rollback is not None:
@@ -57,14 +56,11 @@ def _show_removed(spec: RunSpec) -> None:
 
 
 def _show_step(planner: Planner, spec: RunSpec, step: int | None, *, with_documents: bool) -> None:
-    trajectory = spec.trajectory
-    step = trajectory.start + 1 if step is None else step
-    if not trajectory.start < step <= trajectory.steps:
-        raise UserError(f"--step: run {spec.name} has steps {trajectory.start + 1} to {trajectory.steps}")
+    step = spec.step_or_first(step)
     if spec.engine.sample.is_sampled and not with_documents and _show_answers(spec, step):
         return
     batch = Feed(spec).read(step)
-    number, unit = batch_number(trajectory, step), spec.engine.sample.unit_in_words
+    number, unit = batch_number(spec.trajectory, step), spec.engine.sample.unit_in_words
     print(f"Run {spec.name}, step {step} (batch {number}): {batch.terms:,} {unit}\n")
     if with_documents:
         _show_rows(planner, spec, step, None)

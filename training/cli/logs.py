@@ -5,7 +5,7 @@ import time
 from argparse import Namespace
 from pathlib import Path
 
-from training.cli.common import chosen_specs, open_planner
+from training.cli.common import chosen_spec, open_planner
 from training.errors import UserError, notify
 from training.launch.jobs import is_alive
 from training.launch.slurm.queue import QUEUE
@@ -13,10 +13,7 @@ from training.store.attempts import Attempt, Job
 
 
 def main(arguments: Namespace) -> None:
-    planner = open_planner(arguments)
-    if not arguments.run and len(planner.experiment.runs) > 1:
-        raise UserError(f"name one of the runs: {'  '.join(planner.experiment.runs)}")
-    [spec] = chosen_specs(planner, [arguments.run] if arguments.run else [])
+    spec = chosen_spec(open_planner(arguments), arguments.run)
     job, attempts = spec.job, spec.job.attempts()
     if not (job.submission or attempts):
         raise UserError(f"run {spec.name} has had no training job yet, or shares all its steps with another run")

@@ -1,6 +1,5 @@
 """`samerun plan`: what each run needs and costs, and what of it is stale. It writes nothing to the store."""
 
-import dataclasses
 import json
 import os
 import tempfile
@@ -16,6 +15,7 @@ from training.plan.any_step import replay_to
 from training.plan.plan import Plan, Planner
 from training.plan.staleness import stale_reasons
 from training.settings.experiment import Experiment, site_defaults
+from training.settings.run import Settings
 from training.store.run.inventory import Inventory
 
 GPUS_OF_A_NODE = 8  # for `devices_per_node: auto` on GPUs that are not here
@@ -62,16 +62,15 @@ def _show_replays(planner: Planner, names: list[str], step: int, *, as_json: boo
 
 
 def _experiment(arguments: Namespace) -> Experiment:
+    def on_gpus(run: Settings) -> dict[str, Any]:
+        per_node = GPUS_OF_A_NODE if run.resources.devices_per_node == "auto" else run.resources.ranks_per_node
+        changes = {"device": "cuda", "gpu": arguments.gpu, "devices_per_node": per_node}
+        return {"resources": run.resources.model_copy(update=changes)}
+
     experiment = read_experiment(arguments, site_defaults(arguments.profile))
-    if arguments.gpu:
-        if not find_gpu(arguments.gpu):
-            raise UserError(f"--gpu: must be {GPU_NAMES}")
-        runs = {}
-        for name, run in experiment.runs.items():
-            per_node = GPUS_OF_A_NODE if run.resources.devices_per_node == "auto" else run.resources.ranks_per_node
-            on_gpus = {"device": "cuda", "gpu": arguments.gpu, "devices_per_node": per_node}
-            runs[name] = run.model_copy(update={"resources": run.resources.model_copy(update=on_gpus)})
-        experiment = dataclasses.replace(experiment, runs=runs)
+    if arguments.gpu and not find_gpu(arguments.gpu):
+        raise UserError(f"--gpu: must be {GPU_NAMES}")
+    experiment = experiment.with_each_run(on_gpus) if arguments.gpu else experiment
     return settle_devices(experiment, arguments.profile, strict=False)
 
 

@@ -37,8 +37,8 @@ def _compare(arguments: Namespace) -> Path:
     labels = names if len(set(names)) == len(names) else map(str, folders)
 
     # Late: a mistake should not wait for pandas.
-    from analysis.plots import write_plots_of
-    from analysis.report import write_report_of
+    from analysis.plots import write_plots
+    from analysis.report import write_report
     from analysis.results import Unreadable, read_together
 
     try:
@@ -46,8 +46,8 @@ def _compare(arguments: Namespace) -> Path:
     except Unreadable as error:
         raise UserError(f"{error}. `samerun report --configfile F` writes an experiment's results again") from None
     output.mkdir(parents=True, exist_ok=True)
-    write_plots_of(experiment, output)
-    write_report_of(experiment, output)
+    write_plots(output, experiment)
+    write_report(output, experiment)
     return output
 
 

@@ -1,6 +1,5 @@
 """`samerun verify`: exits with 1 if any bit differs."""
 
-import dataclasses
 import subprocess
 import sys
 import tempfile
@@ -15,7 +14,6 @@ from training.launch.shell import importing_from
 from training.plan.plan import Planner
 from training.results.comparison import compare_with_bundle
 from training.store.checkpoints import PARTS, Checkpoint
-from training.store.entries import is_whole
 from training.store.files import read_json
 from training.store.run.spec import RunSpec
 from training.trainer.rollback.account import abandoned_rows, numbered_rollback
@@ -24,8 +22,7 @@ from training.trainer.rollback.account import abandoned_rows, numbered_rollback
 def main(arguments: Namespace) -> None:
     experiment = settle_devices(read_experiment(arguments), "local", strict=False)
     if not arguments.against:  # after an edit, the stored run is the one to hold the new code against
-        kept = {name: run.model_copy(update={"on_code_change": "keep"}) for name, run in experiment.runs.items()}
-        experiment = dataclasses.replace(experiment, runs=kept)
+        experiment = experiment.with_each_run(lambda _: {"on_code_change": "keep"})
     planner = Planner(experiment)
     specs = chosen_specs(planner, arguments.runs)
     if arguments.against:
@@ -50,9 +47,8 @@ def _verify(spec: RunSpec, arguments: Namespace) -> bool:
         if parts and (damaged := checkpoint.damaged_files(parts)):
             print(f"{spec.name}: the checkpoint of step {checkpoint.step} is damaged: {', '.join(damaged)}")
             return False
-    entries = spec.data.entries(spec.data.settings.training_sources())
-    if not all(map(is_whole, entries)):
-        raise UserError(f"the tokens of run {spec.name} are not in the store; run `samerun prepare`")
+    spec.require_tokens(sources := spec.data.settings.training_sources())
+    entries = spec.data.entries(sources)
     if any(entry.name != spec.provenance["fingerprints"]["code"]["tokenize"] for entry in entries):
         print(f"{spec.name}: the tokenizing code has changed; this replay, like a kept run, uses the stored tokens")
     difference = _replay(spec, first, last, ranks)

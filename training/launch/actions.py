@@ -15,6 +15,7 @@ from pydantic import BaseModel, validate_call
 from training.errors import in_plain_words, plain_errors
 from training.launch.shell import QUIET_LIBRARIES
 from training.store.files import write_json, write_text
+from training.store.hashes import write_once
 
 PLAN_VARIABLE = "SAMERUN_PLAN"  # the folder of the frozen plan
 PLAN_FILE = "plan.json"  # in there: the snapshot of the code, and whether all runs are on CPUs
@@ -52,7 +53,11 @@ class FrozenAction(BaseModel):
 
     def carry_out(self) -> None:
         if self.function:
-            validate_call(pkgutil.resolve_name(self.function))(**self.arguments)
+            function, arguments = validate_call(pkgutil.resolve_name(self.function)), dict(self.arguments)
+            if entry := arguments.pop("entry", None):  # then the function only has to fill a folder
+                write_once(Path(entry), arguments.pop("stamps", {}), lambda draft: function(**arguments, folder=draft))
+            else:
+                function(**arguments)
         self.write_receipt()
 
     def write_receipt(self) -> None:

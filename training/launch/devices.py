@@ -1,6 +1,5 @@
 """Settles `resources.device`, `gpu` and `devices_per_node` before anything is submitted, without importing torch."""
 
-import dataclasses
 import importlib.util
 import re
 from functools import cache
@@ -17,11 +16,9 @@ from training.settings.resources import Resources
 
 def settle_devices(experiment: Experiment, launcher: str, *, own_torch: bool = True, strict: bool = True) -> Experiment:
     """`own_torch` is false if jobs get their torch elsewhere. Without `strict`, devices that are not here pass."""
-    runs = {
-        name: run.model_copy(update={"resources": without_secrets(_settle(run.resources, launcher, own_torch, strict))})
-        for name, run in experiment.runs.items()
-    }
-    return dataclasses.replace(experiment, runs=runs)
+    return experiment.with_each_run(
+        lambda run: {"resources": without_secrets(_settle(run.resources, launcher, own_torch, strict))}
+    )
 
 
 def _settle(resources: Resources, launcher: str, own_torch: bool, strict: bool) -> Resources:

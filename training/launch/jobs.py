@@ -11,26 +11,13 @@ from training.launch.restarts import FINAL_REASONS
 from training.launch.sizes import require_enough_micro_batches
 from training.launch.slurm import training_job
 from training.launch.slurm.queue import QUEUE, Standing, cancel
-from training.settings.run import Settings
+from training.settings.run import OPERATIONAL, Settings
 from training.store.attempts import Job
 from training.store.own import LINEAGES
 from training.store.run.platform import require_same_kind_of_device
 from training.store.run.spec import RunSpec
 from training.store.store import Store
 from training.trainer.watch import START_UP_SECONDS
-
-# What a job is started with and cannot change, although the run stays the same.
-OPERATIONAL = (
-    "resources",
-    "checkpoint",
-    "audit",
-    "evaluation",
-    "halving",
-    "monitor",
-    "tracking",
-    "upload",
-    "on_platform_change",
-)
 
 
 def standing(job: Job) -> Standing:

@@ -1,9 +1,8 @@
 """What the jobs beside training need, going by their work. Imports no torch."""
 
 import math
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from training.store.files import read_checked_json
 from training.store.run.spec import RunSpec
 
 IDLE_BYTES = 3 << 30  # Python with torch, transformers and a GPU's libraries
@@ -41,7 +40,7 @@ def export_needs(spec: RunSpec) -> Needs:
 
 def evaluation_needs(spec: RunSpec, steps: int) -> Needs:
     settings, parameters = spec.settings, _model(spec).get("parameters", 0)
-    held_out = sum(source["tokens"] for source in _check(spec).get("sources", []) if source["role"] != "train")
+    held_out = sum(source["tokens"] for source in spec.checked().get("sources", []) if source["role"] != "train")
     most = (settings.evaluation.samples or math.inf) * settings.data.sequence_length
     seconds = 2 * parameters * min(held_out, most) / FLOPS[settings.resources.device]
     seconds += 4 * parameters / BYTES_READ["export"]
@@ -84,10 +83,5 @@ def _minutes(seconds: float) -> int:
     return START_UP_MINUTES + math.ceil(seconds / 60)
 
 
-def _check(spec: RunSpec) -> dict[str, Any]:
-    """Empty until the check has run, which is before any job that asks."""
-    return read_checked_json(spec.check / "check.json") or {}
-
-
 def _model(spec: RunSpec) -> dict[str, int]:
-    return _check(spec).get("model", {})
+    return spec.checked().get("model", {})

@@ -16,7 +16,6 @@ from training.plan.plan import Planner
 from training.plan.replays.replay import Replay
 from training.store.attempts import Job
 from training.store.checkpoints import Checkpoint
-from training.store.entries import is_whole
 from training.store.files import write_text
 from training.store.retention import prune, read_claims
 from training.store.run.inventory import Inventory, kept_steps
@@ -64,8 +63,7 @@ def checkpoint_at(planner: Planner, run: Inventory, step: int | None, agrees: Ca
 def _carry_out(planner: Planner, replay: Replay) -> None:
     """Its last step stays, with the optimizer, until the next is asked for. So going through a run costs one replay."""
     run = replay.run.spec
-    if not all(map(is_whole, run.data.entries(run.data.settings.training_sources()))):
-        raise UserError("its tokens are not in the store; run `samerun prepare`")
+    run.require_tokens(run.data.settings.training_sources())
     trajectory = replay.trajectory(["on demand", replay.last])
     assert trajectory  # only a run that is not exact can fork
     spec = replay.spec_on(trajectory, keeps_optimizer=True)

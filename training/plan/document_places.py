@@ -12,7 +12,6 @@ from training.data.batches.corpus import Span
 from training.data.batches.samples import Sample
 from training.data.batches.shards import ForeignShard, StoredShard
 from training.data.reading.documents import read_documents
-from training.data.reading.pieces import Extent
 from training.data.reading.streams import lines_before
 from training.plan.inputs import Inputs
 from training.store.run.spec import RunSpec
@@ -75,7 +74,7 @@ class DocumentPlaces:
         places: dict[int, list[str]] = defaultdict(list)
         left = wanted.total()
         for extent in piece.extents if piece else ():
-            unit, before = ("row", 0) if _is_table(extent) else ("line", lines_before(extent, source))
+            unit, before = ("row", 0) if extent.is_table else ("line", lines_before(extent, source))
             for document in read_documents(extent, source, Counter()):
                 if document.hash in wanted and len(places[document.hash]) < wanted[document.hash]:
                     places[document.hash].append(f"{_short(extent.file.path)}, {unit} {before + document.number}")
@@ -102,10 +101,6 @@ def _table(shard: StoredShard) -> np.ndarray:
 
 def _entry(span: Span) -> str:
     return str(Path(span.shard.prefix).parent)
-
-
-def _is_table(extent: Extent) -> bool:
-    return extent.format in ("parquet", "arrow")
 
 
 def _short(file: str) -> Path:

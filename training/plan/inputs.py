@@ -169,10 +169,7 @@ class Inputs:
     def _locate(
         self, setting: str, name: str, revision: str | None, patterns: list[str], fallback: list[str]
     ) -> Located:
-        folder = Path(name).expanduser().absolute()
-        if not folder.is_dir():
-            if not re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", name):
-                raise UserError(f"{setting}: there is no folder {name}")
+        if not (folder := local_folder(setting, name)):
             return self._download(setting, "model", name, revision, patterns, fallback)
         files = [path for path in sorted(folder.iterdir()) if any(fnmatch(path.name, p) for p in patterns + fallback)]
         if not {path.name for path in files} - {"config.json", "generation_config.json"}:
@@ -192,3 +189,11 @@ class Inputs:
         key = fingerprint(commit_file.stem, patterns)
         self._fetches[key] = Action("fetch", key, f"download {name}", arguments, entries=[folder])
         return Located(folder, [])
+
+
+def local_folder(setting: str, name: str) -> Path | None:
+    """None for a name on the Hub."""
+    folder = Path(name).expanduser().absolute()
+    if not (folder.is_dir() or re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", name)):
+        raise UserError(f"{setting}: there is no folder {name}")
+    return folder if folder.is_dir() else None

@@ -12,7 +12,6 @@ from training.plan.actions import Action
 from training.plan.inputs import Inputs
 from training.settings.ranking import Ranking
 from training.settings.run import Settings
-from training.store.entries import committing, is_whole
 from training.store.files import read_json, write_json
 from training.store.ranking import cost
 from training.store.run.inventory import Inventory
@@ -112,7 +111,7 @@ def tokens_of(settings: Settings) -> int | None:
     return min(filter(None, (in_steps, train.tokens)), default=None)
 
 
-def store_proposal(runs: list[Path], tokens: int, max_repeats: float, entry: Path) -> None:
+def store_proposal(runs: list[Path], tokens: int, max_repeats: float, folder: Path) -> None:
     """The `fit_mixture` stage. It is stored, so that a new version of a library changes no run."""
     import numpy as np
     import pandas as pd
@@ -121,13 +120,11 @@ def store_proposal(runs: list[Path], tokens: int, max_repeats: float, entry: Pat
     from analysis.mixture.proposal import limits_for, propose
     from analysis.table_of_runs import CannotFit
 
-    if is_whole(entry):
-        return
     shares, costs, sizes = [], [], dict[str, int]()
     for run in (Inventory(RunSpec.read(file)) for file in runs):
         last = run.evaluations.get((run.spec.trajectory.steps, "validation"))
         if last and (figure := cost(last.content, run.spec.claim.ranking or Ranking())) is not None:
-            sources = [row for row in read_json(run.spec.check / "check.json")["sources"] if row["role"] == "train"]
+            sources = [row for row in run.spec.checked()["sources"] if row["role"] == "train"]
             shares.append({row["source"]: row["share"] for row in sources})
             sizes |= {row["source"]: row["tokens"] for row in sources}
             costs.append(figure)
@@ -142,6 +139,5 @@ def store_proposal(runs: list[Path], tokens: int, max_repeats: float, entry: Pat
             f"data.mixture: best: the fit is no better than chance ({correlation}). Draw more mixtures, train them "
             "for longer, or write the weights yourself"
         )
-    with committing(entry) as draft:
-        write_json(draft / PROPOSAL, {"mixture": mixture, "rank_correlation": fit.rank_correlation})
+    write_json(folder / PROPOSAL, {"mixture": mixture, "rank_correlation": fit.rank_correlation})
     notify(f"the best mixture is {', '.join(f'{name} {share:.3f}' for name, share in mixture.items())} ({correlation})")

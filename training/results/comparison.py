@@ -1,6 +1,5 @@
 """Whether a rerun gave a bundle's bits and, if not, which of its inputs differ."""
 
-import csv
 import io
 import json
 import tarfile
@@ -11,18 +10,14 @@ from typing import Any
 from training.errors import UserError
 from training.results.manifest import build_manifest
 from training.settings.resolved import Backends
-from training.settings.run import Settings
+from training.settings.run import OPERATIONAL, Settings
 from training.store.chains import differing
-from training.store.checkpoints import METRICS
+from training.store.checkpoints import METRICS, parse_rows
 from training.store.run.inventory import Inventory
 from training.store.run.spec import RunSpec
 
 EXPECTED = "expected"
-# These say where a run trains and how it is watched. All other settings decide its model.
-_INCIDENTAL = (
-    *("name", "store", "on_code_change", "on_platform_change", "resources", "checkpoint"),
-    *("audit", "evaluation", "halving", "monitor", "tracking", "upload"),
-)
+_INCIDENTAL = ("name", "store", "on_code_change", *OPERATIONAL)  # all other settings decide the model
 # What lies there is compared by content.
 _LOCATIONS = (".path", ".pretrained", ".revision", ".teacher_revision", ".piece_bytes")
 
@@ -51,20 +46,20 @@ def compare_with_bundle(specs: list[RunSpec], bundle: Path) -> bool:
     return same
 
 
-def _read(bundle: Path, run: str, file: str) -> str:
+def _read(bundle: Path, run: str, file: str) -> bytes:
     name = f"{EXPECTED}/{run}/{file}"
     try:
         if bundle.is_dir():
-            return (bundle / name).read_text(encoding="utf-8")
+            return (bundle / name).read_bytes()
         with tarfile.open(bundle) as archive:
-            return (archive.extractfile(name) or io.BytesIO()).read().decode()
+            return (archive.extractfile(name) or io.BytesIO()).read()
     except (OSError, KeyError, EOFError, tarfile.TarError):
         raise UserError(f"--against: {bundle} is not a bundle that holds run {run}") from None
 
 
-def _first_different_step(spec: RunSpec, their_metrics: str) -> int | None:
+def _first_different_step(spec: RunSpec, their_metrics: bytes) -> int | None:
     ours = {row["step"]: row for row in spec.trajectory.chain().rows(METRICS)}
-    theirs = csv.DictReader(io.StringIO(their_metrics))
+    theirs = parse_rows(METRICS, their_metrics)
     return next((int(row["step"]) for row in theirs if differing(ours.get(row["step"], {}), row)), None)
 
 

@@ -36,7 +36,7 @@ def result_tables(run: Inventory) -> dict[str, str | None]:
         rows = probe_rows(run) if name == PROBES else list(step_rows(run, name))
         tables[name] = format_table(name, rows) if rows or name == METRICS else None
     tables[ITEMS] = format_rows(ITEM_COLUMNS, items) if (items := item_rows(run)) else None
-    if check := read_checked_json(run.spec.check / "check.json"):
+    if check := run.spec.checked():
         tables["curation.csv"] = format_rows(CURATION_COLUMNS, check["curation"]) if check.get("curation") else None
     return tables | account.result_table(run.spec.trajectory)
 

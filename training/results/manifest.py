@@ -9,7 +9,6 @@ from training.results.shortfalls import remarks, shortfalls
 from training.results.status import run_status
 from training.store.attempts import Attempt, Job
 from training.store.checkpoints import Record
-from training.store.files import read_checked_json
 from training.store.run.inventory import Inventory
 from training.store.run.spec import RunSpec, multiples
 from training.trainer.audit import account as audits
@@ -21,7 +20,7 @@ FORMAT = 1
 
 def build_manifest(run: Inventory) -> dict[str, Any]:
     spec, export, head = run.spec, run.export_summary, run.chain.head
-    status, check = run_status(run), read_checked_json(spec.check / "check.json")
+    status, check = run_status(run), spec.checked() or None
     attempts = _attempts(run)
     setups = [setup for attempt in attempts if (setup := attempt.note("setup"))]
     setup, trajectory = setups[-1] if setups else {}, spec.trajectory

@@ -1,7 +1,5 @@
 """Puts back what the store has lost and the result files still hold. They often lie on a safer disk than it does."""
 
-import csv
-import io
 import shutil
 from collections import defaultdict
 from collections.abc import Callable, Iterator
@@ -76,9 +74,8 @@ def _tables(run: Inventory, folder: Path, published_steps: int) -> Iterator[Repa
 
 
 def _evaluations(run: Inventory, folder: Path, manifest: dict[str, Any]) -> Iterator[Repair]:
-    table, spec = folder / "evaluations.csv", run.spec
-    published = defaultdict(list)
-    for row in csv.DictReader(io.StringIO(table.read_text(encoding="utf-8"))) if run.gaps and table.exists() else []:
+    spec, published = run.spec, defaultdict(list)
+    for row in read_rows(folder, "evaluations.csv") if run.gaps else []:
         published[int(row.pop("step")), row.pop("split")].append(row | {"value": to_number(row["value"])})
     keys = manifest["stored_as"]["evaluations"] if "stored_as" in manifest else _released_keys(manifest, spec)
     earlier = {(each["step"], each["split"]): each["code"] for each in manifest.get("earlier_evaluations", [])}
@@ -111,7 +108,7 @@ def _lost_items(run: Inventory, *, thorough: bool) -> Path | None:
 def _items(run: Inventory, folder: Path, manifest: dict[str, Any], file: Path) -> Iterator[Repair]:
     if manifest.get("stored_as", {}).get("evaluations") == run.spec.evaluation_keys:
         found = defaultdict(list)
-        for row in csv.DictReader(io.StringIO((folder / ITEMS).read_text(encoding="utf-8"))):
+        for row in read_rows(folder, ITEMS):
             if row.pop("step") == str(run.spec.trajectory.steps):
                 found[row["source"]].append(row)
         if found:

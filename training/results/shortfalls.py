@@ -1,26 +1,23 @@
 """In words: where a run's results are incomplete or have changed, and the way on."""
 
-from collections.abc import Iterable
-
+from training.errors import listed
 from training.store.checkpoints import COLUMNS
 from training.store.run.inventory import Inventory
 from training.trainer.rollback import account
-
-LISTED = 6
 
 
 def shortfalls(run: Inventory) -> list[str]:
     """What is lost."""
     found = []
     if tables := [stretch for stretch in run.lost_stretches if any(stretch.table(name) is None for name in COLUMNS)]:
-        spans = _listed(f"{stretch.after + 1} to {stretch.checkpoint.step}" for stretch in tables)
+        spans = listed(f"{stretch.after + 1} to {stretch.checkpoint.step}" for stretch in tables)
         found.append(f"The metrics of steps {spans} are lost. {run.how_to_restore(tables[0].checkpoint)}")
     if records := [stretch.checkpoint for stretch in run.lost_stretches if stretch.checkpoint.link is None]:
-        steps = _listed(checkpoint.step for checkpoint in records)
+        steps = listed(checkpoint.step for checkpoint in records)
         found.append(f"The records of steps {steps} are lost. {run.how_to_restore(records[0])}")
     if lost := run.lost_evaluations:
         way_on = run.how_to_restore(run.chain.own[lost[0][0]])
-        found.append(f"The evaluations of steps {_listed(step for step, _ in lost)} are lost. {way_on}")
+        found.append(f"The evaluations of steps {listed(step for step, _ in lost)} are lost. {way_on}")
     if run.final and run.is_trained and not run.final.has("weights"):
         found.append("The last checkpoint is gone. The model is whole, but a longer run has to train some steps again.")
     return found
@@ -31,15 +28,15 @@ def remarks(run: Inventory) -> list[str]:
     found, lost = [], set(run.lost_evaluations)
     if unmade := [step for step, split in run.gaps if (step, split) not in lost]:
         found.append(
-            f"Steps {_listed(unmade)} have no evaluation with just these settings, and their weights are not kept."
+            f"Steps {listed(unmade)} have no evaluation with just these settings, and their weights are not kept."
         )
     if earlier := {step: made.earlier_code for (step, _), made in run.evaluations.items() if made.earlier_code}:
         codes = ", ".join(sorted(set(earlier.values())))
-        found.append(f"The evaluations of steps {_listed(earlier)} were made by earlier code ({codes}).")
+        found.append(f"The evaluations of steps {listed(earlier)} were made by earlier code ({codes}).")
     if failed := {step: partial for (step, _), partial in run.partial_evaluations.items() if "failure" in partial}:
         last = failed[max(failed)]
         found.append(
-            f"The {last['lacks']} of steps {_listed(failed)} are missing ({last['failure']}). The losses are stored, "
+            f"The {last['lacks']} of steps {listed(failed)} are missing ({last['failure']}). The losses are stored, "
             "and the weights stay until the same command has made the rest."
         )
     found += account.remarks_on(run.spec)
@@ -51,8 +48,3 @@ def remarks(run: Inventory) -> list[str]:
             for fork in trajectory.forks()
         ]
     return found
-
-
-def _listed(items: Iterable[object]) -> str:
-    words = list(dict.fromkeys(map(str, items)))
-    return ", ".join(words[:LISTED]) + (f" and {len(words) - LISTED} more" if len(words) > LISTED else "")

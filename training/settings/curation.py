@@ -2,10 +2,10 @@
 
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import AfterValidator, Field, model_validator
+from pydantic import Field, model_validator
 
 from training.settings.base import Section
-from training.settings.user_code import file_of
+from training.settings.user_code import built_in_or_own
 
 RULES = ("gopher_quality", "gopher_repetition", "c4_quality", "fineweb_quality")
 
@@ -29,13 +29,7 @@ class Condition(Section):
         return self
 
 
-def _is_known(name: str) -> str:
-    if name not in RULES and not file_of(name):
-        raise ValueError(f"must be one of {', '.join(RULES)}, or your own function as FILE.py:NAME")
-    return name
-
-
-Filter = Annotated[str, AfterValidator(_is_known)] | Condition
+Filter = Annotated[str, built_in_or_own(*RULES, example="my/filters.py:keep")] | Condition
 
 
 class Dedup(Section):

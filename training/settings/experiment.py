@@ -5,8 +5,8 @@ import io
 import itertools
 import math
 import re
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from graphlib import CycleError, TopologicalSorter
 from pathlib import Path
 from typing import Any
@@ -39,6 +39,9 @@ class Experiment:
     @property
     def results(self) -> Path:
         return RESULTS / self.name
+
+    def with_each_run(self, changes: Callable[[Settings], dict[str, Any]]) -> "Experiment":
+        return replace(self, runs={name: run.model_copy(update=changes(run)) for name, run in self.runs.items()})
 
 
 def site_defaults(profile: str) -> Path | None:

@@ -1,11 +1,11 @@
 """The `monitor` section."""
 
-from typing import Self
+from typing import Annotated, Self
 
-from pydantic import Field, field_validator, model_validator
+from pydantic import Field, model_validator
 
 from training.settings.base import Count, Name, Section
-from training.settings.user_code import file_of
+from training.settings.user_code import built_in_or_own
 
 PROFILED_STEPS = {"wait": 1, "warmup": 2, "active": 3}
 FLOP_COUNTER_WARMUP_STEPS = 3
@@ -14,17 +14,10 @@ FLOP_COUNTER_WARMUP_STEPS = 3
 class Probe(Section):
     """A measurement of your own."""
 
-    function: str
+    function: Annotated[str, built_in_or_own(example="my/probes.py:entropy")]
     """As `my/probes.py:entropy`. It is given the model and a batch, and returns a number or a dict of numbers."""
     every_steps: Count = 100
     """It is called before each step that is a multiple of this."""
-
-    @field_validator("function")
-    @classmethod
-    def _points_into_a_file(cls, function: str) -> str:
-        if not file_of(function):
-            raise ValueError("write it as FILE.py:FUNCTION, such as my/probes.py:entropy")
-        return function
 
 
 class Monitor(Section):

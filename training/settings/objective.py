@@ -1,12 +1,12 @@
 """The `objective` section."""
 
-from typing import Any, ClassVar, Literal, Self
+from typing import Annotated, Any, ClassVar, Literal, Self
 
-from pydantic import Field, JsonValue, field_validator, model_validator
+from pydantic import Field, JsonValue, model_validator
 
 from training.settings.base import Count, NonNegative, Positive, Section
 from training.settings.rewards import Reward
-from training.settings.user_code import file_of
+from training.settings.user_code import built_in_or_own, file_of
 
 # The keys that each objective takes. Any other name is a user's class.
 KEYS = {
@@ -24,7 +24,7 @@ USER_KEYS = ("settings", "teacher", "teacher_revision")
 class Objective(Section):
     """The loss that training lowers and validation measures."""
 
-    name: str = "cross_entropy"
+    name: Annotated[str, built_in_or_own(*KEYS, example="my/loss.py:Loss")] = "cross_entropy"
     """`cross_entropy`, `dpo` on pairs, `distill` from a teacher, `grpo` on prompts, or your `my/loss.py:Loss`."""
     z_loss: NonNegative = 0
     """For `cross_entropy`: adds this times the squared log of the softmax's denominator, which keeps logits small."""
@@ -66,13 +66,6 @@ class Objective(Section):
     @classmethod
     def _has_no_kl_term_unasked(cls, values: Any) -> Any:
         return {"beta": 0} | values if isinstance(values, dict) and values.get("name") == "grpo" else values
-
-    @field_validator("name")
-    @classmethod
-    def _is_known(cls, name: str) -> str:
-        if name not in KEYS and not file_of(name):
-            raise ValueError(f"must be {', '.join(KEYS)}, or your own as FILE.py:NAME")
-        return name
 
     @model_validator(mode="after")
     def _has_no_idle_setting(self) -> Self:

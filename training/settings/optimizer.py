@@ -1,11 +1,11 @@
 """The `optimizer` section."""
 
-from typing import ClassVar, Literal, Self
+from typing import Annotated, ClassVar, Literal, Self
 
 from pydantic import Field, JsonValue, field_validator, model_validator
 
 from training.settings.base import NonNegative, Positive, Section, Share
-from training.settings.user_code import file_of
+from training.settings.user_code import built_in_or_own, file_of
 
 StateDtype = Literal["float32", "bfloat16"]
 
@@ -24,7 +24,7 @@ class Group(Section):
 class Optimizer(Section):
     """How gradients become updates."""
 
-    name: str = "adamw"
+    name: Annotated[str, built_in_or_own("adamw", "muon", "anyprecision", example="my/opt.py:Opt")] = "adamw"
     """`adamw`, `muon`, `anyprecision` (AdamW with low-precision state), or your own class as `my/opt.py:Opt`."""
     backend: Literal["auto", "apex", "torch"] = "auto"
     """For `adamw`: `auto` takes apex's FusedAdam on a GPU where it is installed, and otherwise torch's AdamW."""
@@ -54,13 +54,6 @@ class Optimizer(Section):
     """For your own class: keyword arguments of its constructor, beside `lr`."""
 
     legacy_values: ClassVar = {"groups": [], "momentum": 0.95}
-
-    @field_validator("name")
-    @classmethod
-    def _is_known(cls, name: str) -> str:
-        if name not in ("adamw", "muon", "anyprecision") and not file_of(name):
-            raise ValueError("must be adamw, muon, anyprecision, or your own class as FILE.py:CLASS")
-        return name
 
     @field_validator("no_decay")
     @classmethod

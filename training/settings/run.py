@@ -23,6 +23,12 @@ from training.settings.services import Tracking, Upload
 from training.settings.train import Train, check_combination, determinism_of
 from training.settings.tuning import with_tuning_defaults
 
+# These say where a run trains and how it is watched. A job keeps those that it was started with.
+OPERATIONAL = (
+    *("resources", "checkpoint", "audit", "evaluation", "halving"),
+    *("monitor", "tracking", "upload", "on_platform_change"),
+)
+
 
 class Origin(Section):
     """Another run of the same file to go on from."""

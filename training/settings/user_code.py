@@ -7,6 +7,8 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+from pydantic import AfterValidator
+
 from training.errors import UserError
 from training.fingerprint import fingerprint
 from training.settings.user_files import UserFiles
@@ -78,3 +80,14 @@ def _run(files: UserFiles, name: str) -> ModuleType:
     module = sys.modules[name] = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(module)
     return module
+
+
+def built_in_or_own(*names: str, example: str) -> AfterValidator:
+    """Checks a setting that takes one of these names, or else points into a file."""
+
+    def check(name: str) -> str:
+        if name not in names and not file_of(name):
+            raise ValueError(f"must be {' or '.join([*names, 'your own FILE.py:NAME'])}, such as {example}")
+        return name
+
+    return AfterValidator(check)

@@ -8,6 +8,7 @@ import io
 import os
 import zlib
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
 from pathlib import Path
@@ -214,11 +215,14 @@ def parse_rows(table: str, content: bytes) -> list[Row]:
     """The whole lines of a table, which a trainer may be appending to. Format 1 has no header."""
     csv.field_size_limit(max(csv.field_size_limit(), len(content)))  # a prompt may be long
     text = content[: content.rfind(b"\n") + 1].decode(errors="replace")
-    return list(csv.DictReader(io.StringIO(text), None if text.startswith("step,") else COLUMNS[table]))
+    return list(csv.DictReader(io.StringIO(text), None if text.startswith("step,") else COLUMNS.get(table)))
 
 
 def read_rows(folder: Path, table: str) -> list[Row]:
-    return parse_rows(table, (folder / table).read_bytes()) if (folder / table).exists() else []
+    """Empty if it is not there, as when a draft has just been committed."""
+    with suppress(FileNotFoundError, NotADirectoryError):
+        return parse_rows(table, (folder / table).read_bytes())
+    return []
 
 
 def format_rows(columns: Sequence[str], rows: Iterable[Mapping[str, Any]], *, header: bool = True) -> str:

@@ -1,7 +1,7 @@
 """Content hashes of input files, cached by size and modification time."""
 
 import time
-from collections.abc import Collection, Iterable
+from collections.abc import Callable, Collection, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -9,6 +9,7 @@ from filelock import FileLock
 
 from training.errors import UserError
 from training.fingerprint import file_digest
+from training.store.entries import committing, is_whole
 from training.store.files import read_checked_json, write_json
 from training.store.store import Store
 
@@ -28,6 +29,15 @@ def require_unchanged(stamps: dict[str, Stamp]) -> None:
     for path, expected in stamps.items():
         if stamp(path) != tuple(expected):
             raise UserError(f"{path} changed after it was hashed; run the same command again")
+
+
+def write_once(entry: Path, stamps: dict[str, Stamp], fill: Callable[[Path], object]) -> None:
+    """An entry is named by the content of its input files, so it is kept only if they were the same throughout."""
+    if not is_whole(entry):
+        require_unchanged(stamps)
+        with committing(entry) as draft:
+            fill(draft)
+            require_unchanged(stamps)
 
 
 class Hashes:

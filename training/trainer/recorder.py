@@ -13,7 +13,6 @@ from training.evaluation.scores.loss import cross_entropy_of, perplexity
 from training.model.precision import COMPUTE_DTYPE
 from training.store.attempts import Attempt
 from training.store.checkpoints import DIGEST, METRICS, Checkpoint, Record, format_table
-from training.store.files import read_checked_json
 from training.store.run.spec import RunSpec
 from training.trainer.digest import Digest
 from training.trainer.flops import flops_per_token, mfu_per_speed
@@ -30,7 +29,7 @@ class Recorder:
         self._writes, self._ranks = dist.get_rank() == 0, dist.get_world_size()
         self._mfu_per_speed: float | None = None
         if self._writes and not spec.engine.sample.is_sampled:  # grpo computes fewer tokens than it trains on
-            counted = (read_checked_json(spec.check / "check.json") or {}).get("model", {})
+            counted = spec.checked().get("model", {})
             flops = counted.get("flops_per_token") or flops_per_token(engine.module, spec.engine.sequence_length)
             dtype = COMPUTE_DTYPE[engine.backends.precision]
             self._mfu_per_speed = mfu_per_speed(flops, engine.device, dtype, self._ranks)

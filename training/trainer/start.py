@@ -20,9 +20,8 @@ from training.store.files import remove
 from training.store.hashes import require_unchanged
 from training.store.run.spec import RunSpec
 from training.trainer.audit.consequences import complete_withdrawal
-from training.trainer.guards import GUARDS
 from training.trainer.platform import check_platform, describe_setup
-from training.trainer.trainer import Trainer
+from training.trainer.trainer import GUARDS, Trainer
 from training.trainer.watch import Watch
 
 NO_TIME_LIMIT = timedelta(days=20)  # in milliseconds it still fits 32 bits

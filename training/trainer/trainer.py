@@ -27,13 +27,17 @@ from training.store.run.platform import other_platform
 from training.store.run.spec import RunSpec, Split
 from training.trainer.audit.audits import Audits
 from training.trainer.digest import WeightsDigest
-from training.trainer.guards import GUARDS, Guard
+from training.trainer.guards import Guard
 from training.trainer.monitors import Monitors
 from training.trainer.pace.hook import Pace
 from training.trainer.recorder import Recorder
 from training.trainer.repetition import why_not_repeatable
+from training.trainer.replay.guard import HeldToRecord
+from training.trainer.rollback.hook import Rollbacks
 from training.trainer.saving import Evaluations, Saver
 from training.trainer.watch import Flag, Watch
+
+GUARDS: tuple[type[Guard], ...] = (HeldToRecord, Rollbacks)
 
 
 def open_feed(spec: RunSpec, engine: Engine, gather: Gather) -> Feed:

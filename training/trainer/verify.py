@@ -1,14 +1,13 @@
 """One rank of `samerun verify`: trains some steps again, commits nothing, and compares them with their records."""
 
 import os
-from contextlib import nullcontext
 from typing import Any
 
 from training.engine.between_ranks import from_all_ranks
 from training.engine.engine import Engine, StepResult
 from training.engine.hardware import common_hardware
 from training.engine.loop.feed import Batch
-from training.engine.loop.loop import train
+from training.engine.loop.loop import Observer, train
 from training.engine.loop.references import provide_references
 from training.engine.loop.tensors import build_engine, tensor_checksums
 from training.store.chains import Chain
@@ -32,18 +31,12 @@ def replay(spec: RunSpec, first: int, last: int) -> dict[str, Any]:
     return comparison.difference
 
 
-class _Comparison:
+class _Comparison(Observer):
     """Goes on from the first difference to the next saved step, where each tensor's checksum is on record."""
 
     def __init__(self, engine: Engine, chain: Chain, first: int) -> None:
         self._engine, self._saved, self._steps = engine, chain.own, StepComparison(engine, chain, first)
         self.difference: dict[str, Any] = {}
-
-    def flag(self) -> int:
-        return 0
-
-    def watching(self, step: int, batch: Batch) -> nullcontext[None]:
-        return nullcontext()
 
     def after_step(self, step: int, lr: float, batch: Batch, result: StepResult) -> bool:
         self.difference = self.difference or self._steps.difference(step, result)

@@ -14,22 +14,24 @@ from benchmarks import made_up_runs
 from tests.results.services.loopback import closed_port_url
 from tests.results.services.wandb_stand_in import KEY, WandbStandIn
 from tests.store import test_rollbacks
+from training.results.services import track
 from training.settings.services import Wandb
 from training.store.checkpoints import METRICS, format_table
 from training.store.files import write_text
+from training.trainer.tracking.following import followed
 from training.trainer.tracking.outbox import Outbox, WandbLog
 from training.trainer.tracking.rows import Onlooker
 
 pytest.importorskip("wandb")
 poisoned = test_rollbacks.poisoned
 
-# Kills the trainer and its delivery, as Slurm would, once the client has started to write its files.
-KILLED_TRAINER = """
-import os, signal, sys, time
+# Kills a job and its delivery once the client has started to write its files.
+KILLED_JOB = """
+import os, signal, sys, threading, time
 from pathlib import Path
-from tests.results.services.test_wandb import evaluations, open_log, steps
+from tests.results.services.test_wandb import evaluations, open_log, send, steps
 folder = Path(sys.argv[1])
-open_log(folder, "offline").sync(steps(3000), evaluations(0, 5))
+threading.Thread(target=send, args=(open_log(folder, "offline"), steps(3000), evaluations(0, 5))).start()
 while not list(folder.glob("draft/**/*.wandb")):
     time.sleep(0.005)
 os.killpg(0, signal.SIGKILL)
@@ -48,6 +50,11 @@ def server(monkeypatch, tmp_path):
 def open_log(folder, mode):
     settings = Wandb(mode=mode, name="study/{run}", tags=["small"])
     return WandbLog(settings, run_id="r1", run_name="main", config={"seed": 7}, folder=folder)
+
+
+def send(log, *rows):
+    log.outbox.put(*rows)
+    return log.deliver()
 
 
 def steps(last):
@@ -83,10 +90,9 @@ def series(history, key):
 @pytest.mark.slow
 def test_offline_files_hold_each_row_once_after_two_restarts(tmp_path, server):
     first = open_log(tmp_path, "offline")
-    first.sync(steps(10), evaluations(0))
-    assert first.close()
+    assert send(first, steps(10), evaluations(0))
     killed = subprocess.run(
-        [sys.executable, "-c", KILLED_TRAINER, tmp_path],
+        [sys.executable, "-c", KILLED_JOB, tmp_path],
         cwd=Path(__file__).parents[3],
         start_new_session=True,
         timeout=120,
@@ -94,9 +100,8 @@ def test_offline_files_hold_each_row_once_after_two_restarts(tmp_path, server):
     assert killed.returncode == -signal.SIGKILL
     assert Outbox(tmp_path).pending(), "the kill came too late to test anything"
     last = open_log(tmp_path, "offline")
-    assert last.logged_step == 3000
-    last.sync(steps(3005), evaluations(0, 5, 10) + evaluations(5, source="late"))
-    assert last.close()
+    assert last.outbox.ledger()["step"] == 3000
+    assert send(last, steps(3005), evaluations(0, 5, 10) + evaluations(5, source="late"))
 
     parts = sorted(tmp_path.glob("wandb/offline-run-*"))
     found = [record for part in parts for record in records(part / "run-r1.wandb")]
@@ -125,20 +130,18 @@ def test_rows_wait_while_wandb_is_down_and_arrive_once(tmp_path, server, monkeyp
     with monkeypatch.context() as outage:
         outage.setenv("WANDB_BASE_URL", closed_port_url())
         log = open_log(tmp_path, "online")
-        log.sync(steps(3), evaluations(0))
-        assert not log.close()
+        assert not send(log, steps(3), evaluations(0))
     warning = capfd.readouterr().err
     assert "sent later" in warning
     assert KEY not in warning
 
     log = open_log(tmp_path, "online")
-    log.sync(steps(5), [])
+    log.outbox.put(steps(5), [])
     batches = {batch: batch.read_bytes() for batch in Outbox(tmp_path).pending()}
-    assert log.close()
+    assert log.deliver()
     for batch, content in batches.items():  # As after a kill between the upload and its confirmation.
         batch.write_bytes(content)
-    log.sync(steps(6), evaluations(0, 2))
-    assert log.close()
+    assert send(log, steps(6), evaluations(0, 2))
 
     assert series(server.history, "train/loss") == [(step, 1 / step) for step in range(1, 7)]
     assert series(server.history, "validation/web/loss") == [(0, 0.5), (2, 2.5)]
@@ -149,33 +152,49 @@ def test_rows_wait_while_wandb_is_down_and_arrive_once(tmp_path, server, monkeyp
 def test_rows_that_the_server_rejects_are_kept(tmp_path, server):
     server.accepts_history = False
     log = open_log(tmp_path, "online")
-    log.sync(steps(3), [])
-    assert not log.close()
+    assert not send(log, steps(3), [])
     server.accepts_history = True
-    assert log.close()
+    assert log.deliver()
     assert [row["step"] for row in server.history] == [1, 2, 3]
 
 
-@pytest.mark.parametrize(
-    ("client", "wait", "warning"),
-    [("raise ImportError", 60, "pip install wandb"), ("import signal; signal.pause()", 0.1, "sent later")],
-    ids=["missing", "hanging"],
-)
-def test_a_broken_client_only_warns(tmp_path, monkeypatch, capfd, client, wait, warning):
-    (tmp_path / "wandb.py").write_text(client)
+def with_client(tmp_path, monkeypatch, source):
+    (tmp_path / "wandb.py").write_text(source)
     monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=os.pathsep)
-    log = open_log(tmp_path / "log", "offline")
-    log.sync(steps(3), [])
-    assert not log.close(wait)
-    assert warning in capfd.readouterr().err
 
 
-def test_an_unwritable_folder_only_warns(tmp_path, capfd):
-    (tmp_path / "file").touch()
-    log = open_log(tmp_path / "file" / "log", "offline")
-    log.sync(steps(3), [])
-    assert (log.logged_step, log.close()) == (0, False)
+def test_a_missing_client_only_warns(tmp_path, monkeypatch, capfd):
+    with_client(tmp_path, monkeypatch, "raise ImportError")
+    assert not send(open_log(tmp_path / "log", "offline"), steps(3), [])
+    assert "pip install wandb" in capfd.readouterr().err
+
+
+@pytest.fixture
+def tracked(poisoned):
+    """The file and the spec of a finished run that W&B has not been sent. Training is a stand-in."""
+    lab = poisoned((), {"rollback": None, "tracking.wandb": {"mode": "offline"}})
+    [spec] = lab.run(()).specs
+    list(made_up_runs.train(spec.claim, 1, 20, None))
+    write_text(file := spec.store / "run.json", spec.model_dump_json(by_alias=True))
+    return file, spec
+
+
+@pytest.mark.slow
+def test_a_hanging_client_does_not_hold_up_the_trainer(tracked, tmp_path, monkeypatch, capfd):
+    with_client(tmp_path, monkeypatch, "import time; time.sleep(600)")
+    attempt = tracked[1].job.begin_attempt("1", 1, 0)
+    with followed(tracked[1], attempt):
+        attempt.write_note("setup", step=0)
+        attempt.write_note("ending", reason="warned")
+    assert "W&B has not taken the last rows yet" in capfd.readouterr().err
+
+
+def test_an_unwritable_folder_only_warns(tracked, capfd):
+    file, spec = tracked
+    write_text(spec.results / "wandb", "")
+    track.run(file, "sent")
     assert "the run goes on" in capfd.readouterr().err
+    assert not spec.trajectory.head().result("sent").exists()
 
 
 def test_batches_of_an_unfinished_sync_are_made_again(tmp_path):
@@ -190,11 +209,11 @@ def test_batches_of_an_unfinished_sync_are_made_again(tmp_path):
     assert [row["step"] for batch in outbox.pending() for row in json.loads(batch.read_text())] == [*range(1, 10_011)]
 
 
-def test_disabled_writes_nothing(tmp_path):
-    log = open_log(tmp_path / "log", "disabled")
-    log.sync(steps(3), [])
-    assert log.close()
-    assert not (tmp_path / "log").exists()
+def test_disabled_writes_nothing(tracked, monkeypatch):
+    file, spec = tracked
+    monkeypatch.setenv("WANDB_MODE", "disabled")
+    track.run(file, "sent")
+    assert not (spec.results / "wandb").exists() and not spec.trajectory.head().result("sent").exists()
 
 
 @pytest.mark.parametrize(

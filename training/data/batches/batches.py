@@ -1,4 +1,4 @@
-"""Training batches as a pure function of their number."""
+"""Training batches as a pure function of their place in the run."""
 
 from functools import lru_cache
 
@@ -11,20 +11,15 @@ from training.settings.resolved import DataSpec
 
 
 class TrainingBatches:
-    """A batch is given as a range of the run's rows or, while all have the same size, by its number from 0.
-
-    `start_positions` are the samples that the run before took from each source.
-    """
+    """A batch is a range of the run's rows. `start_positions` are the samples that the run before took."""
 
     def __init__(self, spec: DataSpec, start_positions: dict[str, int] | None = None) -> None:
         self.settings, self.size, self.repeats = spec.settings, spec.global_batch_size // spec.repeats, spec.repeats
         self.start_positions = dict(start_positions or {})
         self.samples = {name: _training_samples(spec, name) for name in self.settings.training_sources()}
         self.orders = {name: SourceOrder(each, f"{spec.seed}/{name}", self.size) for name, each in self.samples.items()}
-        sizes = {name: len(samples) for name, samples in self.samples.items()}
         self.mixture = self.mixed_by(self.settings.mixture)
-        self.batches_per_epoch = max(sum(sizes.values()) // self.size, 1)
-        self._all_learned = not any(spec.sources[name].supervised for name in sizes)
+        self._all_learned = not any(spec.sources[name].supervised for name in self.samples)
         self.rows = lru_cache(maxsize=4)(self._find_rows)
 
     def mixed_by(self, weights: dict[str, float] | list[str]) -> Mixture:
@@ -33,10 +28,10 @@ class TrainingBatches:
             {name: weights[name] if isinstance(weights, dict) else len(own) for name, own in self.samples.items()}
         )
 
-    def micro_batch(self, batch: int | range, first_row: int, rows: int) -> MicroBatch:
+    def micro_batch(self, batch: range, first_row: int, rows: int) -> MicroBatch:
         return stack(self.rows(batch)[first_row : first_row + rows], self.settings)
 
-    def counts(self, batch: int | range) -> tuple[int, int]:
+    def counts(self, batch: range) -> tuple[int, int]:
         """Of a whole global batch: its `MicroBatch.terms`, and its input tokens without padding."""
         if self._all_learned and self.settings.training_batching == "packing":
             return (len(self._samples_of(batch)) * self.settings.sequence_length,) * 2
@@ -44,17 +39,15 @@ class TrainingBatches:
         terms = sum(1 if isinstance(row, AnswerPair) else int(learned(row).sum()) for row in rows)
         return terms, sum(map(input_tokens, rows))
 
-    def positions(self, batch: int | range) -> dict[str, int]:
+    def positions(self, batch: range) -> dict[str, int]:
         """The samples taken from each source before this batch."""
         taken = self.mixture.taken(self._samples_of(batch).start)
         return self.start_positions | {name: self.start_positions.get(name, 0) + taken[name] for name in taken}
 
-    def _samples_of(self, batch: int | range) -> range:
-        if isinstance(batch, range):
-            return range(batch.start // self.repeats, batch.stop // self.repeats)
-        return range(batch * self.size, (batch + 1) * self.size)
+    def _samples_of(self, batch: range) -> range:
+        return range(batch.start // self.repeats, batch.stop // self.repeats)
 
-    def _find_rows(self, batch: int | range) -> list[Sample]:
+    def _find_rows(self, batch: range) -> list[Sample]:
         samples = self._samples_of(batch)
         draws = self.mixture.draws(samples.start, len(samples))
         rows = [self.orders[name][self.start_positions.get(name, 0) + number] for name, number in draws]

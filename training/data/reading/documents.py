@@ -114,8 +114,7 @@ def documents_of(
     records: Iterable[RawRecord], extent: Extent, source: Source, counts: Counter[str]
 ) -> Iterator[Document]:
     """Adds what it skips to `counts`."""
-    is_table = extent.format in ("parquet", "arrow")
-    earlier = source.as_read_earlier()
+    is_table, earlier = extent.is_table, source.as_read_earlier()
     for number, record in records:
         try:
             if isinstance(record, BadRecord):
@@ -143,7 +142,7 @@ def reject(problem: BadRecord, extent: Extent, number: int, source: Source, coun
 
 
 def place_of(extent: Extent, number: int, source: Source) -> str:
-    if extent.format in ("parquet", "arrow"):
+    if extent.is_table:
         return f"{extent.file.path}: row {number}"
     return f"{extent.file.path}:{lines_before(extent, source) + number}"
 

@@ -28,6 +28,10 @@ class Extent(BaseModel, frozen=True):
     start: int
     stop: int
 
+    @property
+    def is_table(self) -> bool:
+        return self.format in ("parquet", "arrow")
+
 
 class Piece(BaseModel, frozen=True):
     extents: list[Extent]

@@ -32,7 +32,6 @@ from training.data.tokenizing.workers import available_workers, in_order
 from training.data.tokenizing.writer import ShardWriter, Tokenized
 from training.errors import notify
 from training.settings.data import Source
-from training.store.entries import committing, is_whole
 from training.store.files import write_json
 
 BATCH_BYTES = 1 << 20
@@ -46,25 +45,9 @@ class Selection(Protocol):
     def write_account(self, folder: Path) -> None: ...
 
 
-def tokenize_pieces(
-    pieces: Iterable[tuple[Piece, Source, Path]],
-    tokenizer: Path,
-    loaded: Path | None = None,
-    selection_for: Callable[[Path], Selection | None] = lambda entry: None,
-) -> None:
-    """Commits each piece as soon as it is done, and passes over those that are there already.
-
-    `loaded` is a folder in which the tokenizer's `Pipeline` is saved, which spares importing transformers.
-    """
-    worker = PieceTokenizer(tokenizer, loaded)
-    for piece, source, entry in pieces:
-        if not is_whole(entry):
-            with committing(entry) as draft:
-                worker.write(piece, source, draft, partial(selection_for, entry))
-
-
 class PieceTokenizer:
     def __init__(self, folder: Path, loaded: Path | None = None, *, trusts_fast_engine: bool = True) -> None:
+        """`loaded` is a folder with the tokenizer's `Pipeline`, which spares importing transformers."""
         self.folder, self._loaded, self._trusts_fast_engine = folder, loaded, trusts_fast_engine
         self.pipeline = load_pipeline(loaded or folder)
         self.reference = ReferenceEngine(self.pipeline)
@@ -77,9 +60,7 @@ class PieceTokenizer:
     def supervised(self) -> SupervisedEncoder:
         return SupervisedEncoder(self.folder, self.pipeline, self.reference, fast=self._trusts_fast_engine)
 
-    def write(
-        self, piece: Piece, source: Source, folder: Path, new_selection: Callable[[], Selection | None] = lambda: None
-    ) -> None:
+    def write(self, piece: Piece, source: Source, folder: Path, new_selection: Callable[[], Selection | None]) -> None:
         if piece.is_read_in_place:
             index = index_token_file(Path(piece.paths()[0]), source, self.pipeline, folder)
             write_json(folder / SUMMARY, {"empty_documents": 0, "bad_records": 0, **index})

@@ -24,7 +24,7 @@ CHAT_TEMPLATE = (
 
 
 def train_tokenizer(
-    settings: TokenizerTraining, sources: list[tuple[Source, list[DataFile]]], holdout: float, out: Path
+    settings: TokenizerTraining, sources: list[tuple[Source, list[DataFile]]], holdout: float, folder: Path
 ) -> None:
     if any(source.format in ("megatron", "tokens") for source, _ in sources):
         raise UserError("tokenizer.train: a source is tokenized already; name its tokenizer in `pretrained`")
@@ -41,11 +41,11 @@ def train_tokenizer(
         show_progress=False,
     )
     tokenizer.train_from_iterator(texts, trainer)
-    out.mkdir(parents=True, exist_ok=True)
-    tokenizer.save(str(out / "tokenizer.json"))
-    write_json(out / "tokenizer_config.json", {"tokenizer_class": "PreTrainedTokenizerFast", "eos_token": EOS})
-    (out / "chat_template.jinja").write_text(CHAT_TEMPLATE, encoding="utf-8")
-    Pipeline.of(tokenizer, bos=None, eos=tokenizer.get_vocab()[EOS]).save(out)
+    folder.mkdir(parents=True, exist_ok=True)
+    tokenizer.save(str(folder / "tokenizer.json"))
+    write_json(folder / "tokenizer_config.json", {"tokenizer_class": "PreTrainedTokenizerFast", "eos_token": EOS})
+    (folder / "chat_template.jinja").write_text(CHAT_TEMPLATE, encoding="utf-8")
+    Pipeline.of(tokenizer, bos=None, eos=tokenizer.get_vocab()[EOS]).save(folder)
 
 
 def _sample(sources: list[tuple[Source, list[DataFile]]], holdout: float, sample_bytes: int) -> Iterator[str]:

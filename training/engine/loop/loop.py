@@ -1,7 +1,7 @@
 """The training loop, for pretraining and fine-tuning alike."""
 
 from collections.abc import Callable
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from typing import Protocol
 
 from training.engine.engine import Engine, StepResult
@@ -15,9 +15,11 @@ class Observer(Protocol):
 
     def flag(self) -> int:
         """What this rank asks of all ranks. The largest comes back in the step's result."""
+        return 0
 
     def watching(self, step: int, batch: Batch) -> AbstractContextManager[Callable[[], None] | None]:
         """Around a step. Yields what is to be called while the gradients are there."""
+        return nullcontext()
 
     def after_step(self, step: int, lr: float, batch: Batch, result: StepResult) -> bool:
         """Returns whether to go on."""

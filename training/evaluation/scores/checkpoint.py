@@ -9,7 +9,7 @@ from training.engine.process import forbid_tf32
 from training.evaluation.scores.loss import evaluate_loss, evaluated_pairs, kinds_of_weights, with_average, with_rows
 from training.evaluation.scores.rewards import evaluate_rewards
 from training.evaluation.scores.task_items import clean_scores, task_items
-from training.evaluation.scores.tasks import Answers, generate_samples, score_tasks
+from training.evaluation.scores.tasks import generate_samples, score_tasks
 from training.evaluation.unsharded.model import load_model
 from training.evaluation.unsharded.scorer import Scorer
 from training.evaluation.unsharded.weights import StoredWeights
@@ -75,13 +75,11 @@ def evaluate_checkpoint(
     if split == "validation" and settings.tasks:
         yield outcome | {"lacks": "task scores"}
         tokenizer, options = _prompting(engine)
-        scores = {}
+        scores, size = {}, settings.micro_batch_size
         for name in settings.tasks.names:  # each alone, so that its score does not depend on which others there are
             task = settings.tasks.model_copy(update={"names": [name]})
-            answers: Answers = {}
-            scores[name] = before.tasks.get(name) or score_tasks(
-                model, tokenizer, task, settings.micro_batch_size, answers=answers, **options
-            )
+            old = before.tasks.get(name)
+            scores[name], answers = (old, {}) if old else score_tasks(model, tokenizer, task, size, **options)
             items = task_items(answers, scores[name])
             scores[name] = scores[name] + clean_scores(spec, answers, items, tokenizer)
             if has_items and items:

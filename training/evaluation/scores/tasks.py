@@ -1,14 +1,9 @@
-"""Benchmark scores from lm-evaluation-harness, and text samples, for a model that is already loaded.
-
-Both may run between two training steps, so they leave the model's mode and the random generators as they were.
-"""
+"""Benchmark scores from lm-evaluation-harness, and text samples, for a model that is loaded and in eval mode."""
 
 import difflib
 import os
-import random
 import sys
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
 from functools import cache
 from itertools import islice, takewhile
 from numbers import Real
@@ -42,11 +37,10 @@ def score_tasks(
     tasks: Tasks,
     batch_size: int,
     *,
-    answers: Answers | None = None,
     stops: Sequence[int] = (),
     is_chat_model: bool = False,
-) -> list[dict[str, Any]]:
-    """A row (source, metric, value) per score and standard error of each task, subtask and group. Fills `answers`."""
+) -> tuple[list[dict[str, Any]], Answers]:
+    """A row (source, metric, value) per score and standard error of each task, subtask and group."""
     check_tasks(tasks)
     from lm_eval import simple_evaluate
     from lm_eval.models.huggingface import HFLM
@@ -55,7 +49,7 @@ def score_tasks(
         model.generation_config.eos_token_id = list(stops)
     in_chat = is_chat_model if tasks.chat is None else tasks.chat
     # The harness keeps its results from any rank but 0, and would fork a process per core for its standard errors.
-    with _undisturbed(model), patch.dict(os.environ, LOCAL_RANK="0", DISABLE_MULTIPROC="1"):
+    with patch.dict(os.environ, LOCAL_RANK="0", DISABLE_MULTIPROC="1"):
         results = simple_evaluate(
             HFLM(model, tokenizer=tokenizer, backend="causal", batch_size=batch_size),
             tasks=list(dict.fromkeys(tasks.names)),
@@ -65,16 +59,13 @@ def score_tasks(
             apply_chat_template=in_chat,
             fewshot_as_multiturn=in_chat,
             bootstrap_iters=BOOTSTRAP_DRAWS,
-            log_samples=answers is not None,
         )
-    if answers is not None:
-        answers |= results["samples"]
     return [
         {"source": task, "metric": metric_name(key), "value": float(value)}
         for task, scores in results["results"].items()
         for key, value in scores.items()
         if "," in key and isinstance(value, Real)
-    ]
+    ], results["samples"]
 
 
 def texts_of_items(tasks: Tasks) -> dict[str, list[str]]:
@@ -115,7 +106,7 @@ def generate_samples(
 
     context = getattr(getattr(model, "config", None), "max_position_embeddings", None) or sequence_length or sys.maxsize
     samples = []
-    with _undisturbed(model), torch.no_grad():
+    with torch.no_grad():
         for prompt in generation.prompts:
             specials = (token.content for token in codec.added_tokens_decoder.values() if token.special)
             is_plain = not any(special in prompt for special in specials)
@@ -140,7 +131,7 @@ def _greedy_tokens(model: Any, prompt: list[int], context: int, vocabulary: int)
     from transformers import PreTrainedConfig
 
     takes_cache = isinstance(getattr(model, "config", None), PreTrainedConfig)
-    ids, device = list(prompt), _device_of(model)
+    ids, device = list(prompt), next(model.parameters()).device
     past: dict[str, Any] = {}
     while True:
         if past and len(ids) <= context:
@@ -152,10 +143,6 @@ def _greedy_tokens(model: Any, prompt: list[int], context: int, vocabulary: int)
         # The embedding may be padded beyond the vocabulary.
         ids.append(int(getattr(output, "logits", output)[0, -1, :vocabulary].argmax()))
         yield ids[-1]
-
-
-def _device_of(model: Any) -> Any:
-    return next(model.parameters()).device
 
 
 def metric_name(key: str) -> str:
@@ -184,22 +171,3 @@ def _index_tasks(include_path: str | None, *, built_in: bool) -> Any:
     except ImportError:
         raise UserError("evaluation.tasks needs lm-evaluation-harness: pip install lm-eval accelerate") from None
     return TaskManager(include_path=include_path, include_defaults=built_in)
-
-
-@contextmanager
-def _undisturbed(model: Any) -> Iterator[None]:
-    import numpy as np
-    import torch
-
-    modes = {module: module.training for module in model.modules()}
-    python_state, numpy_state = random.getstate(), np.random.get_state()
-    device = _device_of(model)
-    try:
-        with torch.random.fork_rng(devices=[device] if device.type == "cuda" else []):
-            model.eval()
-            yield
-    finally:
-        random.setstate(python_state)
-        np.random.set_state(numpy_state)
-        for module, training in modes.items():
-            module.training = training

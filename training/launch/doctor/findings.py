@@ -5,8 +5,9 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
+from training.errors import UserError
 from training.launch.slurm import training_job
-from training.launch.slurm.partitions import NoAnswer, nodes_for, notice_of_preemption
+from training.launch.slurm.partitions import nodes_for, notice_of_preemption
 from training.settings.resources import Resources
 from training.store.files import read_checked_json
 
@@ -98,7 +99,7 @@ class Findings:
             return Finding("grace time", "not tried", "the time of a save, or the partition, is not known")
         try:
             notice = notice_of_preemption(self._request, self._offered[0].partition.rstrip("*"))
-        except NoAnswer as error:
+        except UserError as error:
             return Finding("grace time", "not tried", str(error))
         detail = f"a save of {self._checkpoint_bytes / 1e9:.2g} GB takes about {math.ceil(save)} s"
         if MARGIN * save > self._resources.warning_seconds:

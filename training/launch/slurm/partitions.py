@@ -32,10 +32,6 @@ class Nodes(NamedTuple):
         return sum(count for _, count in self.gpus_by_kind)
 
 
-class NoAnswer(Exception):
-    pass
-
-
 def gpus_by_kind(gres: str) -> list[tuple[str, int]]:
     return [(kind, int(count)) for kind, count in re.findall(r"gpu(?::([^:,(]+))?:(\d+)", gres)]
 
@@ -87,7 +83,7 @@ def notice_of_preemption(request: Request, partition: str) -> int | None:
     """Seconds from the first signal to KILL; None if jobs there are not ended for others. A QOS may give more."""
     answer = insist("scontrol", *on_cluster(target_cluster(request)), "--oneliner", "show", "partition", partition)
     if answer.returncode:
-        raise NoAnswer(complaint(answer))
+        raise UserError(complaint(answer))
     fields = dict(re.findall(r"(\w+)=(\S+)", answer.stdout))
     if not re.search("REQUEUE|CANCEL", fields.get("PreemptMode", "")):
         return None

@@ -89,9 +89,7 @@ def _describe_data(report: dict[str, Any], unit: str, *, with_epochs: bool) -> N
         notify(f"{name} begins with: {example}")
 
 
-def rehearse(run: Path, entry: Path) -> None:
-    if is_whole(entry):
-        return
+def rehearse(run: Path, folder: Path) -> None:
     from training.trainer.rehearsal.fit import Placement, hardware_of
 
     spec = RunSpec.read(run)
@@ -109,5 +107,4 @@ def rehearse(run: Path, entry: Path) -> None:
             f"run {spec.name}: an evaluation job needs {needed} GPUs of one node to hold the model, and "
             f"resources.devices_per_node is {per_node}. Raise it, or set evaluation.inline: true"
         )
-    with committing(entry) as draft:
-        write_json(draft / "rehearsal.json", {"gpu": gpu.name, "memory_bytes": need.bytes})
+    write_json(folder / "rehearsal.json", {"gpu": gpu.name, "memory_bytes": need.bytes})

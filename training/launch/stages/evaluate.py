@@ -10,6 +10,7 @@ from filelock import FileLock, Timeout
 
 from training.devices.local import take_gpus
 from training.errors import UserError, notify
+from training.hub_patience import without_token
 from training.launch.side_jobs import IDLE_BYTES, SHARE_FOR_WEIGHTS, evaluated_bytes, evaluation_gpus
 from training.store.checkpoints import Checkpoint, DamagedCheckpoint
 from training.store.files import read_checked_json, write_checked_json
@@ -83,7 +84,8 @@ def _evaluate(spec: RunSpec, checkpoint: Checkpoint, split: Split, gpus: int) ->
         require_unchanged(spec.read_in_place | spec.task_files)
         if "lacks" not in outcome:
             raise
-        failure = _in_one_line(error)
+        kind = "" if isinstance(error, UserError) else f"{type(error).__name__}: "
+        failure = textwrap.shorten(kind + without_token(error), 500)
         write_checked_json(partial_file, outcome | {"failure": failure})
         notify(f"warning: run {spec.name}: the {outcome['lacks']} of step {checkpoint.step} failed: {failure}")
     if split == "validation" and "lacks" not in outcome:
@@ -91,11 +93,3 @@ def _evaluate(spec: RunSpec, checkpoint: Checkpoint, split: Split, gpus: int) ->
     metric = "reward" if spec.engine.sample.is_sampled else "loss"
     if (figure := overall(outcome, metric)) is not None:
         notify(f"{spec.name}: {split} {metric} at step {checkpoint.step}: {figure:.4f}")
-
-
-def _in_one_line(error: Exception) -> str:
-    """Without the Hub's token, which a failed download of a task's data may quote."""
-    from huggingface_hub import get_token
-
-    text = str(error) if isinstance(error, UserError) else f"{type(error).__name__}: {error}"
-    return textwrap.shorten(text.replace(get_token() or "\0", "***"), 500)

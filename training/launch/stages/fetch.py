@@ -10,8 +10,8 @@ from filelock import FileLock
 from huggingface_hub import HfApi
 from huggingface_hub.hf_api import RepoFile
 
-from training.errors import UserError, is_disk_full
-from training.hub_patience import patiently
+from training.errors import is_disk_full
+from training.hub_patience import not_on_the_hub, patiently
 from training.store.downloads import is_complete, looks_usable, note_complete
 from training.store.entries import committing, is_whole
 from training.store.files import read_checked_json, remove, write_json
@@ -47,10 +47,7 @@ def run(
                 raise
             # A stored one that the Hub cannot be asked about has to do.
             if not (is_stored and sizes is None and looks_usable(folder, patterns)):
-                reason = " ".join(str(error).split())
-                raise UserError(
-                    f"{setting}: {name} is no folder here and cannot be fetched from the Hub: {reason}"
-                ) from None
+                raise not_on_the_hub(setting, name, error) from None
         note_complete(folder)
 
 

@@ -1,13 +1,11 @@
 """A run's model from its settings alone: before any data is read, a tokenizer trained or a weight downloaded."""
 
-import re
 from functools import partial
 from pathlib import Path
 
-from training.errors import UserError
 from training.fingerprint import fingerprint
-from training.hub_patience import patiently
-from training.plan.inputs import TOKENIZER_FILES
+from training.hub_patience import not_on_the_hub, patiently
+from training.plan.inputs import TOKENIZER_FILES, local_folder
 from training.settings.resolved import EngineSpec
 from training.settings.run import Settings
 from training.store.files import read_json, write_json
@@ -40,10 +38,8 @@ def _blank_tokenizer(scratch: Path, size: int) -> Path:
 
 def _small_files(store: Store, setting: str, name: str, revision: str | None) -> Path:
     """A folder with the config and the tokenizer: the user's, the store's download, or one in the Hub's cache."""
-    if (folder := Path(name).expanduser().absolute()).is_dir():
+    if folder := local_folder(setting, name):
         return folder
-    if not re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", name):
-        raise UserError(f"{setting}: there is no folder {name}")
     key = fingerprint("model", name, revision)
     if store.holds(folder := store.entry("downloads", key, fingerprint(TOKENIZER_FILES)[:10])):
         return folder
@@ -54,5 +50,4 @@ def _small_files(store: Store, setting: str, name: str, revision: str | None) ->
         only = {"allow_patterns": TOKENIZER_FILES, "ignore_patterns": ["*/*"]}
         return Path(patiently(partial(snapshot_download, name, revision=commit, **only)))
     except Exception as error:  # the client passes on the errors of whichever HTTP library it uses
-        reason = str(error).strip().partition("\n")[0]
-        raise UserError(f"{setting}: {name} is no folder here and cannot be fetched from the Hub: {reason}") from None
+        raise not_on_the_hub(setting, name, error) from None

@@ -1,15 +1,15 @@
 """Uploads an exported model to the Hugging Face Hub."""
 
 import json
-import time
 from fnmatch import fnmatch
+from functools import partial
 from pathlib import Path
 from typing import Any
 
-from huggingface_hub import CommitOperation, CommitOperationAdd, CommitOperationDelete, HfApi, get_token
+from huggingface_hub import CommitOperation, CommitOperationAdd, CommitOperationDelete, HfApi
 
-from training.errors import UserError, notify
-from training.hub_patience import LONGEST_WAIT_SECONDS, is_temporary, pause_after, status_of
+from training.errors import UserError
+from training.hub_patience import is_temporary, patiently, status_of, without_token
 from training.results.services.model_card import model_card
 from training.settings.services import Upload
 from training.store.files import read_json
@@ -34,14 +34,21 @@ def upload_model(settings: Upload, folder: Path, manifest: dict[str, Any], *, st
     kind = {"adapter": bool(adapter), "own_base": (folder / OWN_BASE).is_dir()}
     files["README.md"] = model_card(manifest, repo, step, final=final, **kind).encode()
     revisions = [f"step-{step}"] * (not final or settings.checkpoints == "all") + ["main"] * final
-    failures = 0
-    while revisions:
-        try:
-            _commit(repo, revisions[0], files, f"Upload step {step} of {manifest['run']}", private=settings.private)
-            del revisions[0]
-        except Exception as error:  # The client, its HTTP library and its storage back end share no base class.
-            failures += 1
-            _pause_or_give_up(error, repo, failures, settings.retries)
+    try:
+        for revision in revisions:
+            message = f"Upload step {step} of {manifest['run']}"
+            commit = partial(_commit, repo, revision, files, message, private=settings.private)
+            patiently(commit, settings.retries, even_if_silent=True)
+    except Exception as error:  # The client, its HTTP library and its storage back end share no base class.
+        if (status := status_of(error)) and not is_temporary(status):
+            raise UserError(
+                f"upload.repo: the Hub refused the upload to {repo} ({without_token(error)}). "
+                "Check the name, and that HF_TOKEN or `hf auth login` gives write access to it."
+            ) from None
+        raise UserError(
+            f"upload: {repo} was not uploaded in up to {settings.retries + 1} attempt(s) ({without_token(error)}). "
+            "Run the same command again: only the upload is repeated."
+        ) from None
 
 
 def _commit(repo: str, revision: str, files: dict[str, Path | bytes], message: str, *, private: bool) -> None:
@@ -57,20 +64,3 @@ def _commit(repo: str, revision: str, files: dict[str, Path | bytes], message: s
     operations: list[CommitOperation] = [CommitOperationDelete(name) for name in stale]
     operations += [CommitOperationAdd(name, content) for name, content in files.items()]
     api.create_commit(repo, operations, commit_message=message, revision=revision)
-
-
-def _pause_or_give_up(error: Exception, repo: str, failures: int, retries: int) -> None:
-    # `from None` and the replacement: an error may quote the request, with the token in it.
-    reason = " ".join(str(error).replace(get_token() or "\0", "***").split()) or type(error).__name__
-    if (status := status_of(error)) and not is_temporary(status):
-        raise UserError(
-            f"upload.repo: the Hub refused the upload to {repo} ({reason}). "
-            "Check the name, and that HF_TOKEN or `hf auth login` gives write access to it."
-        ) from None
-    if failures > retries or (pause := pause_after(error, failures)) > LONGEST_WAIT_SECONDS:
-        raise UserError(
-            f"upload: {repo} was not uploaded in {failures} attempt(s) ({reason}). "
-            "Run the same command again: only the upload is repeated."
-        ) from None
-    notify(f"the upload to {repo} failed and is repeated in {pause:.0f} s ({reason})")
-    time.sleep(pause)

@@ -115,7 +115,7 @@ class Inventory:
 
     @cached_property
     def _sets_documents_aside(self) -> bool:
-        rows = (read_checked_json(self.spec.check / "check.json") or {}).get("sources", [])
+        rows = self.spec.checked().get("sources", [])
         return any(row.get("set_aside") or row.get("too_long") for row in rows if row["role"] != "train")
 
     def measured_before(self, step: int, *, even_if_outdated: bool = False) -> Measured:

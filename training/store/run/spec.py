@@ -1,16 +1,19 @@
 """One run with every name resolved to a path: all that a job needs, frozen when the job is planned."""
 
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 from pydantic import AliasChoices, BaseModel, Field, ValidationError
 
+from training.errors import UserError
 from training.fingerprint import fingerprint
 from training.settings.resolved import DataSpec, EngineSpec
 from training.settings.run import Settings
 from training.store.attempts import Job
 from training.store.checkpoints import Checkpoint
+from training.store.entries import is_whole
 from training.store.evaluation_history import Covered
+from training.store.files import read_checked_json
 from training.store.hashes import Stamp
 from training.store.retention import Claim
 from training.store.trajectory import Trajectory
@@ -94,6 +97,20 @@ class RunSpec(BaseModel, frozen=True):
     @property
     def trajectory(self) -> Trajectory:
         return self.claim.trajectory
+
+    def checked(self) -> dict[str, Any]:
+        """What the check has found. Empty until it has run."""
+        return read_checked_json(self.check / "check.json") or {}
+
+    def require_tokens(self, sources: list[str] | None = None) -> None:
+        if not all(map(is_whole, self.data.entries(sources))):
+            raise UserError(f"the tokens of run {self.name} are not in the store; run `samerun prepare`")
+
+    def step_or_first(self, step: int | None) -> int:
+        first, last = self.trajectory.start + 1, self.trajectory.steps
+        if not (step is None or first <= step <= last):
+            raise UserError(f"run {self.name} has steps {first} to {last}, not {step}")
+        return first if step is None else int(step)
 
     @property
     def origin_model(self) -> Path:

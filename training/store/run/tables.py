@@ -1,10 +1,9 @@
 """A run's metrics and evaluations as rows."""
 
 from collections.abc import Iterator
-from contextlib import suppress
 from typing import Any
 
-from training.store.checkpoints import PROBES, Row, parse_rows
+from training.store.checkpoints import PROBES, Row, read_rows
 from training.store.replays import probed
 from training.store.run.inventory import Inventory
 from training.store.run.spec import multiples
@@ -15,9 +14,8 @@ def step_rows(run: Inventory, table: str, after: int = 0) -> Iterator[Row]:
     yield from run.chain.rows(table, after)
     committed = max(run.chain.head.step if run.chain.head else 0, after)
     for attempt in run.spec.job.attempts()[-1:]:
-        for draft in [] if attempt.fenced else sorted(attempt.staging.glob(f"*/{table}")):
-            with suppress(FileNotFoundError):  # it is being committed
-                yield from (row for row in parse_rows(table, draft.read_bytes()) if int(row["step"]) > committed)
+        for draft in sorted(attempt.staging.glob("*/")):
+            yield from (row for row in read_rows(draft, table) if int(row["step"]) > committed)
 
 
 def probe_rows(run: Inventory) -> list[Row]:

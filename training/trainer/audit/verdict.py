@@ -7,6 +7,8 @@ from collections import Counter
 from collections.abc import Hashable
 from typing import NamedTuple
 
+from training.errors import listed
+
 
 class Verdict(NamedTuple):
     finding: str
@@ -37,6 +39,5 @@ def judge(results: dict[int, list[Hashable]], nodes: dict[int, tuple[str, ...]])
     )
 
 
-def _named(workers: list[int], nodes: dict[int, tuple[str, ...]], shown: int = 8) -> str:
-    names = [f"rank {worker} on {' and '.join(nodes[worker])}" for worker in workers]
-    return ", ".join(names[:shown]) + f" and {len(names) - shown} more" * (len(names) > shown)
+def _named(workers: list[int], nodes: dict[int, tuple[str, ...]]) -> str:
+    return listed((f"rank {worker} on {' and '.join(nodes[worker])}" for worker in workers), 8)

@@ -4,7 +4,7 @@ from typing import NoReturn
 
 import torch.distributed as dist
 
-from training.engine.between_ranks import Gather, from_first_rank
+from training.engine.between_ranks import from_first_rank
 from training.engine.engine import Engine, StepResult
 from training.errors import UserError
 from training.store.attempts import setup_of
@@ -12,16 +12,13 @@ from training.store.checkpoints import Checkpoint
 from training.store.files import write_text
 from training.store.run.platform import is_bound
 from training.store.run.spec import RunSpec
+from training.trainer.guards import Guard
 from training.trainer.platform import describe_setup, platform_differences
 from training.trainer.replay.comparison import StepComparison
 
 
-class HeldToRecord:
-    """A `Guard` that sends nothing back: a replay that has left the record has nowhere to go."""
-
-    @staticmethod
-    def where_to_go_on(spec: RunSpec) -> RunSpec:
-        return spec
+class HeldToRecord(Guard):
+    """It sends nothing back: a replay that has left the record has nowhere to go."""
 
     def __init__(self, spec: RunSpec, engine: Engine, resumed: Checkpoint | None) -> None:
         self._job, self._comparison = spec.job, None
@@ -37,9 +34,6 @@ class HeldToRecord:
                 "`on_platform_change: continue` to try whether this one gives the same bits"
             )
 
-    def at_step(self, step: int, gather: Gather) -> None:
-        pass
-
     def rejects(self, step: int, result: StepResult) -> bool:
         if self._comparison and (found := self._comparison.difference(step, result)):
             self._refuse(
@@ -47,9 +41,6 @@ class HeldToRecord:
                 "{recorded}). The code or the platform differs, or a device has computed wrongly".format(**found)
             )
         return False
-
-    def send_back(self, step: int) -> None:
-        pass
 
     def _refuse(self, why: str) -> NoReturn:
         if dist.get_rank() == 0:

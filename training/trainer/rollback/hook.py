@@ -13,11 +13,12 @@ from training.errors import notify
 from training.store.checkpoints import Checkpoint
 from training.store.files import write_json
 from training.store.run.spec import RunSpec
+from training.trainer.guards import Guard
 from training.trainer.rollback.account import described, row_losses_file
 
 
-class Rollbacks:
-    """A `Guard`. All ranks have the same losses, and so come to the same decision."""
+class Rollbacks(Guard):
+    """All ranks have the same losses, and so come to the same decision."""
 
     @staticmethod
     def where_to_go_on(spec: RunSpec) -> RunSpec:

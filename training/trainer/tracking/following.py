@@ -1,13 +1,15 @@
 """The trainer's side of W&B: it starts a process that follows the attempt through the store, and does nothing else."""
 
 import os
+import subprocess
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from training.errors import notify
 from training.store.attempts import Attempt
 from training.store.files import write_text
 from training.store.run.spec import RunSpec
-from training.trainer.tracking.outbox import as_warning, finish_process, start_process
+from training.trainer.tracking.outbox import as_warning, start_process
 from training.trainer.tracking.rows import is_tracked
 
 SPEC_FILE = "followed.json"  # in the attempt's staging folder
@@ -24,4 +26,8 @@ def followed(spec: RunSpec, attempt: Attempt) -> Iterator[None]:
             follower = start_process("wandb_live", attempt.folder, str(os.getpid()))
     yield
     if follower:
-        finish_process(follower, 5 if attempt.note("ending").get("reason") in INTERRUPTIONS else 20)
+        try:
+            follower.wait(5 if attempt.note("ending").get("reason") in INTERRUPTIONS else 20)
+        except subprocess.TimeoutExpired:
+            follower.kill()  # which loses no row
+            notify("warning: W&B has not taken the last rows yet; they are kept and sent later")

@@ -7,7 +7,6 @@ failure or delay of that client can reach training.
 import os
 import subprocess
 import sys
-import time
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -36,20 +35,14 @@ class Outbox:
         """The number of `rows` that were ever put in, and what `new_rows` has noted about them."""
         return empty_ledger() | {"rows": 0} | read_json(self.folder / "ledger.json", {})
 
-    def put(
-        self,
-        metrics: Iterable[Row],
-        evaluations: Iterable[Row],
-        monitored: Iterable[Row] = (),
-        live: Iterable[Row] = (),
-    ) -> None:
-        """Takes the rows that it has not had before, and all of `live`."""
+    def put(self, *measured: Iterable[Row], live: Iterable[Row] = ()) -> None:
+        """Takes the `new_rows` of what was measured, and all of `live`."""
         self.folder.mkdir(parents=True, exist_ok=True)
         with FileLock(self.folder / "lock", timeout=10):
             ledger = self.ledger()
             for uncommitted in [batch for batch in self._batches() if int(batch.stem) >= ledger["rows"]]:
                 uncommitted.unlink()
-            if not (rows := [*live, *new_rows(ledger, metrics, evaluations, monitored)]):
+            if not (rows := [*live, *new_rows(ledger, *measured)]):
                 return
             for start in range(0, len(rows), ROWS_PER_BATCH):
                 write_json(self.folder / f"{ledger['rows'] + start:012}.json", rows[start : start + ROWS_PER_BATCH])
@@ -136,19 +129,8 @@ def start_process(module: str, *arguments: Path | str) -> subprocess.Popen[bytes
     )
 
 
-def finish_process(process: subprocess.Popen[bytes], seconds: float | None) -> bool:
-    """Whether it ends well in time. If not, it is killed, which loses no row."""
-    try:
-        return process.wait(seconds) == 0
-    except subprocess.TimeoutExpired:
-        process.kill()
-        process.wait()
-        notify("warning: W&B has not taken the last rows yet; they are kept and sent later")
-        return False
-
-
 class WandbLog:
-    """One run's log, shared by all processes that use the same `folder`. No method raises."""
+    """One run's log, shared by all processes that use the same `folder`."""
 
     def __init__(self, settings: Wandb, *, run_id: str, run_name: str, config: dict[str, Any], folder: Path) -> None:
         self.folder, self.mode = folder.absolute(), mode_of(settings)
@@ -159,46 +141,13 @@ class WandbLog:
         name = (settings.name or "{run}").replace("{run}", run_name)
         self.arguments = settings.model_dump() | {"id": run_id, "name": name, "config": config, "mode": self.mode}
         """Those of `wandb.init`."""
-        self.exit_code = 0
-        """With which a delivery leaves the run: W&B shows 0 as finished, and 1 as failed."""
-        self._enabled = self.mode != "disabled"
-        self._delivery: subprocess.Popen[bytes] | None = None
 
-    @property
-    def logged_step(self) -> int:
-        """The last training step that `sync` has taken: it needs only the later ones."""
-        with as_warning():
-            return int(self.outbox.ledger()["step"])
-        return 0
-
-    def sync(self, metrics: Iterable[Row], evaluations: Iterable[Row], monitored: Iterable[Row] = ()) -> None:
-        """Takes the rows that it has not had before, and returns without waiting for W&B."""
-        if self._enabled:
-            with as_warning():
-                self.outbox.put(metrics, evaluations, monitored)
-                self._start_delivery()
-
-    def close(self, wait: float | None = 60) -> bool:
-        """Gives the delivery `wait` seconds, and says whether W&B has it all. A later `sync` sends what is left."""
-        if not self._enabled:
-            return True
-        deadline = None if wait is None else time.monotonic() + wait
-        with as_warning():
-            # A delivery that was just ending has missed the last rows.
-            while self._finish_delivery(deadline) and self.outbox.pending():
-                self._start_delivery()
-            return not self.outbox.pending()
-        return False
-
-    def _start_delivery(self) -> None:
-        if (self._delivery and self._delivery.poll() is None) or not self.outbox.pending():
-            return
-        write_json(self.folder / "run.json", self.arguments | {"exit_code": self.exit_code})
-        self._delivery = start_process("wandb_delivery", self.folder)
-
-    def _finish_delivery(self, deadline: float | None) -> bool:
-        delivery, self._delivery = self._delivery, None
-        return delivery is None or finish_process(delivery, deadline and max(deadline - time.monotonic(), 0))
+    def deliver(self, exit_code: int = 0) -> bool:
+        """Whether W&B has all rows afterwards. It shows an `exit_code` of 0 as finished, and 1 as failed."""
+        if self.outbox.pending():
+            write_json(self.folder / "run.json", self.arguments | {"exit_code": exit_code})
+            start_process("wandb_delivery", self.folder).wait()
+        return not self.outbox.pending()
 
 
 def _awaits_sync(folder: Path) -> bool:

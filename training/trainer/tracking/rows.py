@@ -5,11 +5,10 @@ restart, rollback or audit can change its outcome. Until then it is shown apart,
 """
 
 from collections.abc import Iterator
-from contextlib import suppress
 from typing import Any, NamedTuple
 
 from training.fingerprint import fingerprint
-from training.store.checkpoints import DIGEST, EXPERTS, METRICS, PROBES, Checkpoint, parse_rows
+from training.store.checkpoints import DIGEST, EXPERTS, METRICS, PROBES, Checkpoint, read_rows
 from training.store.run.inventory import Inventory
 from training.store.run.spec import RunSpec
 from training.store.run.tables import evaluation_rows, to_number
@@ -123,10 +122,8 @@ def _latest_rows(run: Inventory, after: int) -> Measured:
 def _drafts(spec: RunSpec) -> Iterator[Tables]:
     for attempt in spec.job.attempts()[-1:]:
         for draft in sorted(attempt.staging.glob("[0-9]*/")):
-            tables: Tables = {name: [] for name in TABLES}
-            for name in TABLES:  # the metrics first: a step's other rows are written before them
-                with suppress(FileNotFoundError, NotADirectoryError):
-                    tables[name] = parse_rows(name, (draft / name).read_bytes())
+            # The metrics first: a step's other rows are written before them.
+            tables = {name: read_rows(draft, name) for name in TABLES}
             if draft.exists():  # else it was committed meanwhile, and some tables were missed
                 yield tables
 
