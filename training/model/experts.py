@@ -11,11 +11,14 @@ Choice = tuple[Tensor, Tensor]  # A router's logits, and the experts that it has
 GROUPED_ROW_BYTES = 16  # torch's grouped matrix product needs each row to be a multiple of this
 
 
+def suits_grouped_product(model: nn.Module, dtype: torch.dtype) -> bool:
+    stacks = (weight for name, weight in model.named_parameters() if weight.ndim == 3 and "experts" in name)
+    return all(size * dtype.itemsize % GROUPED_ROW_BYTES == 0 for weight in stacks for size in weight.shape[1:])
+
+
 def allow_experts_of_any_size(model: Any, dtype: torch.dtype) -> None:
     """transformers takes the grouped product without a look at the sizes. Others have to go expert by expert."""
-    stacks = (weight for name, weight in model.named_parameters() if weight.ndim == 3 and "experts" in name)
-    is_aligned = all(size * dtype.itemsize % GROUPED_ROW_BYTES == 0 for weight in stacks for size in weight.shape[1:])
-    if not is_aligned and hasattr(model, "set_experts_implementation"):
+    if not suits_grouped_product(model, dtype) and hasattr(model, "set_experts_implementation"):
         model.set_experts_implementation("eager")
 
 

@@ -15,12 +15,13 @@ from training.errors import UserError
 from training.evaluation.unsharded.model import Weights, blank_model, restore
 from training.model.build import build_model, user_arguments
 from training.model.config import is_user_model, stored_values, unquantized
+from training.model.experts import suits_grouped_product
 from training.model.new_tokens import fold_shifts
 from training.model.on_disk import large_tensors_on_disk
 from training.model.speech import stop_ids, stop_ids_of_base, tokenizer_as_trained
 from training.settings.resolved import EngineSpec
 from training.settings.user_files import UserFiles
-from training.store.files import write_json
+from training.store.files import read_json, write_json
 from training.store.model_files import OWN_BASE
 from training.store.run.spec import WHOLE_MODEL
 
@@ -69,6 +70,8 @@ def _export_whole_model(spec: EngineSpec, model: Any, out: Path) -> None:
     if getattr(config := model.config.get_text_config(), "output_router_logits", False):
         config.output_router_logits = False  # `generate` would fail at the balancing loss
     model.save_pretrained(out)
+    if not suits_grouped_product(model, model.dtype):  # transformers reads this key, but never writes it
+        write_json(out / "config.json", read_json(out / "config.json") | {"experts_implementation": "eager"})
 
 
 def _export_adapter(spec: EngineSpec, model: Any, out: Path) -> None:
