@@ -82,7 +82,8 @@ def test_rank_by_decides_the_halving_the_export_and_the_headline(new_lab):
         lab.planner()
 
 
-def test_runs_that_have_seen_other_documents_are_ranked_on_those_that_none_has(new_lab):
+@pytest.fixture
+def unequal_lab(new_lab):
     """Only `filtered` is measured on the hard documents, which must not count against it."""
     filtered = {"data.sources.text.filter": {"field": "hard", "equals": False}}
     lab, pick = new_lab({"runs": {"raw": {}, "filtered": filtered}, "evaluation.samples": None}), random.Random(0)
@@ -91,10 +92,27 @@ def test_runs_that_have_seen_other_documents_are_ranked_on_those_that_none_has(n
     )
     write_jsonl(lab.folder / "held.jsonl", easy[:8] + hard[:8])
     write_jsonl(lab.folder / "train.jsonl", [each | {"hard": each in hard} for each in easy[8:] + hard])
-    lab.run()
+    return lab
+
+
+def test_runs_that_have_seen_other_documents_are_ranked_on_those_that_none_has(unequal_lab):
+    (lab := unequal_lab).run()
     assert final(lab, "filtered", "held") > final(lab, "raw", "held", "unseen_loss")
     page = (lab.results / "report.html").read_text()
     assert "filtered has the lowest validation loss" in page and "ranked on those that none has" in page
+
+
+def test_a_halving_goes_by_the_documents_that_none_has_seen(unequal_lab):
+    (lab := unequal_lab).set({"halving": {"at_steps": [10]}})
+    lab.run()
+    own = {(row["step"], row["metric"]): float(row["value"]) for row in lab.table("evaluations.csv", "filtered")}
+    assert own["10", "loss"] > final(lab, "raw", "held", "unseen_loss"), "each run's own figure would mislead"
+    assert [lab.manifest(run)["state"] for run in ("raw", "filtered")] == ["halved", "finished"]
+    page, figures = (lab.results / "report.html").read_text(), lab.manifest("filtered")["compared_by"]
+    assert f"{figures['10']:.4f}, place 1 of 2" in page and figures["10"] < own["10", "loss"]
+    assert not lab.stale()
+    shutil.rmtree(lab.store / "checks")
+    assert "train" not in {action.stage for action in lab.stale()}
 
 
 def test_diff_also_takes_all_seeds_of_the_two_settings(new_lab, capsys):

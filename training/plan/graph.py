@@ -233,6 +233,7 @@ def publication_key(specs: list[RunSpec], swept: list[str]) -> str:
             spec.export_key,
             spec.check.parts[-2:],
             spec.halved,
+            *spec.compared_by.values(),
         ]
         for spec in specs
     ]

@@ -59,6 +59,7 @@ def build_manifest(run: Inventory) -> dict[str, Any]:
             if evaluation.earlier_code
         ],
         **({"ranked_by": ranking.model_dump()} if (ranking := spec.claim.ranking) else {}),
+        **({"compared_by": spec.compared_by} if spec.compared_by else {}),
         "incomplete_evaluations": run.gaps,
         "stored_as": {
             "checkpoint": head and "/".join(head.folder.parts[-4:]),

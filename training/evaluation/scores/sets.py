@@ -15,9 +15,9 @@ from training.settings.resolved import DataSpec
 from training.store.entries import is_whole
 from training.store.files import read_json
 from training.store.ranking import UNSEEN
+from training.store.run.items import SEEN
 from training.store.run.spec import RunSpec, Split
 
-SEEN = "seen.json"
 Seen = dict[str, list[int]]
 """By source, the numbers of the documents that training sees too, or nearly."""
 

@@ -7,13 +7,13 @@ from pydantic import BaseModel
 
 from training.data.batches.sizes import last_step, sequences_between
 from training.errors import UserError, naming_run, notify
-from training.evaluation.scores.sets import SEEN
 from training.launch.side_jobs import gpus_to_hold_model
 from training.settings.resolved import DataSpec, EngineSpec
 from training.settings.run import Settings
 from training.store.entries import committing, is_whole
 from training.store.files import write_json
 from training.store.hashes import Stamp, require_unchanged
+from training.store.run.items import SEEN
 from training.store.run.spec import RunSpec
 from training.trainer.preflight.data import DataCheck
 

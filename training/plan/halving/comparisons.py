@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from training.errors import UserError, notify
+from training.plan.halving.common_documents import losses_on_common_documents
 from training.plan.halving.contests import Contender, find_contests
 from training.plan.runs import PlannedRun
 from training.settings.ranking import Ranking
@@ -58,6 +59,8 @@ class Halvings:
     stops: dict[str, Stop] = field(default_factory=dict)
     open: list[Comparison] = field(default_factory=list)
     """Of each contest, the first comparison for which a loss is missing."""
+    compared_by: dict[str, dict[int, float]] = field(default_factory=dict)
+    """By run and step, the losses that are not a run's own, since they are of the documents that none has seen."""
 
 
 def decide_halvings(runs: dict[str, PlannedRun]) -> Halvings:
@@ -68,21 +71,26 @@ def decide_halvings(runs: dict[str, PlannedRun]) -> Halvings:
             comparison = Comparison(step, left, contest.halving.places(len(left)), contest.ranking)
             if comparison.places == len(left):
                 break
-            losses = _known_losses([runs[name].stored for name in comparison.runs], step, contest.ranking)
+            rivals = [runs[name].stored for name in comparison.runs]
+            losses = _known_losses(rivals, step, contest.ranking)
             if len(losses) < len(comparison.runs):
                 found.open.append(comparison)
                 break
-            found.stops |= comparison.losers(losses)
+            common = _on_common_documents(rivals, losses, comparison)
+            for name, loss in common.items():
+                found.compared_by.setdefault(name, {})[step] = loss
+            found.stops |= comparison.losers(losses | common)
             left = [contender for contender in left if contender[0] not in found.stops]
     return found
 
 
 def announce(comparison: Comparison, runs: list[Path]) -> None:
     """The `halve` stage. It decides nothing that the next plan would not, and makes sure that that plan can."""
-    step = comparison.step
-    losses = _known_losses([Inventory(RunSpec.read(run)) for run in runs], step, comparison.ranking)
+    step, rivals = comparison.step, [Inventory(RunSpec.read(run)) for run in runs]
+    losses = _known_losses(rivals, step, comparison.ranking)
     if missing := [name for name in comparison.runs if name not in losses]:
         raise no_loss(missing[0], step)
+    losses |= _on_common_documents(rivals, losses, comparison)
     stopped = comparison.losers(losses)
     going = [name for name in comparison.runs if name not in stopped and losses[name] < math.inf]
     named = f": {'  '.join(sorted(going, key=lambda name: losses[name]))}" if 0 < len(going) <= 8 else ""
@@ -111,6 +119,11 @@ def loss_at(run: Inventory, step: int, ranking: Ranking = BY_LOSS) -> float | No
 
 def _known_losses(runs: list[Inventory], step: int, ranking: Ranking) -> dict[str, float]:
     return {run.spec.name: loss for run in runs if (loss := loss_at(run, step, ranking)) is not None}
+
+
+def _on_common_documents(runs: list[Inventory], losses: dict[str, float], comparison: Comparison) -> dict[str, float]:
+    finite = [run for run in runs if losses[run.spec.name] < math.inf]
+    return losses_on_common_documents(finite, comparison.step, comparison.ranking)
 
 
 def _score(losses: list[float]) -> Score:

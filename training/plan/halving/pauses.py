@@ -11,6 +11,10 @@ def pause_runs(
     runs: dict[str, PlannedRun], halvings: Halvings, chosen: Collection[str]
 ) -> tuple[dict[str, PlannedRun], list[Comparison]]:
     """Returns the runs with their pauses, and the comparisons that the chosen ones wait for."""
+    runs = runs | {
+        name: replace(runs[name], spec=runs[name].spec.model_copy(update={"compared_by": losses}))
+        for name, losses in halvings.compared_by.items()
+    }
     needed = _with_ancestors(runs, chosen)
     awaited = [comparison for comparison in halvings.open if not needed.isdisjoint(comparison.runs)]
     limits, reasons = _limits(runs, halvings)

@@ -8,6 +8,7 @@ from training.store.run.inventory import Inventory
 from training.store.run.spec import RunSpec
 
 ITEMS = "items.csv"
+SEEN = "seen.json"  # in the entry of a check: the documents that do not count, since training sees them
 ITEM_COLUMNS = ("step", "source", "item", "metric", "value", "tokens", "bytes", "text")
 
 
@@ -31,11 +32,11 @@ def as_cell(text: str) -> str:
     return f"'{text}" if text.startswith(("=", "+", "-", "@")) else text
 
 
-def item_rows(run: Inventory) -> list[dict[str, Any]]:
-    """With those that were measured when the run had other sources or tasks."""
+def item_rows(run: Inventory, step: int | None = None) -> list[dict[str, Any]]:
+    """By default of the last evaluated step. With those that were measured when the run had other sources or tasks."""
     if not (steps := [step for step, split in run.evaluations if split == "validation"]):
         return []
-    key, step = run.spec.evaluation_keys["validation"], max(steps)
+    key, step = run.spec.evaluation_keys["validation"], step or max(steps)
     found, wanted = dict(run.result(step, items_key(key)) or {}), run.spec.validations.get(key, {})
     for other, covered in run.other_validations.items():
         if other == key or not (same := {name for name, _ in wanted.items() & covered.items()}):

@@ -42,6 +42,8 @@ class RunSpec(BaseModel, frozen=True):
     """Its share of this machine's cores, if it is to fill them with ranks."""
     halved: str | None = None
     """Why it does not go on, if a halving has left it behind."""
+    compared_by: dict[int, float] = {}
+    """By step, its loss in a halving that went by other documents than its own evaluation."""
     evaluation_keys: dict[Split, str] = {}
     earlier_evaluation_keys: dict[str, dict[Split, str]] = {}
     """By the name of other evaluation code, newest first: the keys that it gave the same evaluations."""
