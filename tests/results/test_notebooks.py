@@ -32,7 +32,7 @@ def test_a_middle_step_is_exported_as_the_model_of_a_run_that_ends_there(lab):
 
     refusals = {
         "there is no step 9; it has steps 0 to 8": ["--step", "9", "1", "-o", "new"],
-        "name the run; there are 1, null": ["--step", "4", "-o", "new"],
+        "name the run; there are 1  null": ["--step", "4", "-o", "new"],
         "train.ema is not set": ["1", "--ema", "-o", "new"],
         "trains no adapter": ["1", "--merge-adapter", "-o", "new"],
         "models/half exists already": ["1", "-o", "models/half"],

@@ -40,7 +40,7 @@ def chosen_specs(planner: Planner, names: list[str]) -> list[RunSpec]:
 
 def chosen_spec(planner: Planner, name: str | None) -> RunSpec:
     if not name and len(planner.experiment.runs) > 1:
-        raise UserError(f"name the run; there are {', '.join(planner.experiment.runs)}")
+        raise UserError(f"name the run; there are {'  '.join(planner.experiment.runs)}")
     return chosen_specs(planner, [name] if name else [])[0]
 
 
