@@ -38,7 +38,8 @@ def standings_of(runs: list[Run]) -> Standings | None:
                 cells[label].append(f"{decimal(figures[label])}, place {place} of {len(order)}" if place else "–")
                 standing |= {label: (-step, place)} if place else {}
     apart = f" with the same {', '.join(halving['within'])}" if halving["within"] else ""
-    kind += " on the documents that none has seen" * any("compared_by" in run.manifest for run in entrants)
+    if any("compared_by" in run.manifest for run in entrants):
+        kind += " on the documents that none has seen"
     rule = (
         f"At each of these steps, the settings{apart} are ranked by their {kind}, and the best "
         f"{100 * halving['keep']:.3g}% go on, rounded up."
@@ -58,8 +59,12 @@ def _figure(seeds: list[Run], kind: str, step: int) -> float:
     """A setting that was stopped may have later figures, from steps that it shares."""
     if any(_stopped_at(run) < step for run in seeds):
         return np.nan
-    own = ((run, summary.curve_of(run, kind).get(step, np.nan)) for run in seeds)
-    return statistics.fmean(run.manifest.get("compared_by", {}).get(str(step), figure) for run, figure in own)
+    return statistics.fmean(_compared_by(run, kind, step) for run in seeds)
+
+
+def _compared_by(run: Run, kind: str, step: int) -> float:
+    on_common_documents = run.manifest.get("compared_by", {}).get(str(step))
+    return summary.curve_of(run, kind).get(step, np.nan) if on_common_documents is None else on_common_documents
 
 
 def _stopped_at(run: Run) -> float:

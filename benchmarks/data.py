@@ -211,9 +211,8 @@ def late_batch(tokens: SourceTokens, options: dict[str, Any]) -> tuple[float, fl
     wall, cpu = time.perf_counter(), time.process_time()
     settings = Data(sequence_length=2048, sources={"web": Source(path="web")}, **options)
     spec = DataSpec(settings=settings, sources={"web": tokens}, tokenizer="", seed=1, global_batch_size=256)
-    TrainingBatches(spec).micro_batch(
-        range((last := 700_000 * spec.global_batch_size) - spec.global_batch_size, last), 0, 256
-    )
+    size = spec.global_batch_size
+    TrainingBatches(spec).micro_batch(range(699_999 * size, 700_000 * size), 0, size)
     return time.perf_counter() - wall, time.process_time() - cpu
 
 

@@ -193,7 +193,8 @@ class Inputs:
 
 def local_folder(setting: str, name: str) -> Path | None:
     """None for a name on the Hub."""
-    folder = Path(name).expanduser().absolute()
-    if not (folder.is_dir() or re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", name)):
+    if (folder := Path(name).expanduser().absolute()).is_dir():
+        return folder
+    if not re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", name):
         raise UserError(f"{setting}: there is no folder {name}")
-    return folder if folder.is_dir() else None
+    return None

@@ -75,13 +75,15 @@ def evaluate_checkpoint(
     if split == "validation" and settings.tasks:
         yield outcome | {"lacks": "task scores"}
         tokenizer, options = _prompting(engine)
-        scores, size = {}, settings.micro_batch_size
+        scores = {}
         for name in settings.tasks.names:  # each alone, so that its score does not depend on which others there are
+            if stored := before.tasks.get(name):
+                scores[name] = stored
+                continue
             task = settings.tasks.model_copy(update={"names": [name]})
-            old = before.tasks.get(name)
-            scores[name], answers = (old, {}) if old else score_tasks(model, tokenizer, task, size, **options)
-            items = task_items(answers, scores[name])
-            scores[name] = scores[name] + clean_scores(spec, answers, items, tokenizer)
+            measured, answers = score_tasks(model, tokenizer, task, settings.micro_batch_size, **options)
+            items = task_items(answers, measured)
+            scores[name] = measured + clean_scores(spec, answers, items, tokenizer)
             if has_items and items:
                 outcome["items"] = outcome.get("items", {}) | {TASK + name: items}
         distinct = {(row["source"], row["metric"]): row for rows in scores.values() for row in rows}

@@ -54,6 +54,11 @@ def survey(
         elif each.index:
             fill = partial(survey_overlaps, each.piece, source, holdout, each.index)
         else:
-            loaded = {name: load_definition(place, "filter") for name, place in functions.items()}
-            fill = partial(survey_filters, each.piece, source, holdout, loaded)
+            fill = partial(_survey_filters, each.piece, source, holdout, functions)
         write_once(each.entry, {path: stamps[path] for path in each.piece.paths()}, fill)
+
+
+def _survey_filters(piece: Piece, source: Source, holdout: float, functions: dict[str, str], folder: Path) -> None:
+    """The user's code is loaded only here, so that a job with nothing left to do does not import it."""
+    loaded = {name: load_definition(place, "filter") for name, place in functions.items()}
+    survey_filters(piece, source, holdout, loaded, folder)

@@ -13,8 +13,10 @@ def losses_on_common_documents(runs: list[Inventory], step: int, ranking: Rankin
     is_plain_loss = ranking.metric == "loss" and runs[0].spec.engine.objective.is_plain
     if not (is_plain_loss or ranking.metric in ("cross_entropy", "bits_per_byte")):
         return {}
-    seen = [read_checked_json(check / SEEN) for check in {run.spec.check for run in runs}]
-    if len(seen) == 1 or (seen[0] and all(each == seen[0] for each in seen)):  # a lost check tells nothing
+    if len(checks := {run.spec.check for run in runs}) == 1:
+        return {}
+    seen = [read_checked_json(check / SEEN) for check in checks]
+    if seen[0] and all(each == seen[0] for each in seen):  # a lost check tells nothing
         return {}
     import pandas as pd  # late: other plans do without it
 

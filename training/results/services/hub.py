@@ -34,9 +34,9 @@ def upload_model(settings: Upload, folder: Path, manifest: dict[str, Any], *, st
     kind = {"adapter": bool(adapter), "own_base": (folder / OWN_BASE).is_dir()}
     files["README.md"] = model_card(manifest, repo, step, final=final, **kind).encode()
     revisions = [f"step-{step}"] * (not final or settings.checkpoints == "all") + ["main"] * final
+    message = f"Upload step {step} of {manifest['run']}"
     try:
         for revision in revisions:
-            message = f"Upload step {step} of {manifest['run']}"
             commit = partial(_commit, repo, revision, files, message, private=settings.private)
             patiently(commit, settings.retries, even_if_silent=True)
     except Exception as error:  # The client, its HTTP library and its storage back end share no base class.
